@@ -34,7 +34,8 @@ notebooks: $(DEV_ENV)
 	$(RUN) -m tests.notebooks $(ARGS)
 
 # Each buffer gets an allocation of its own, or else memcheck would see only the edges of JAX's pool.
-# API errors are left out: fusetrace checks each of its own calls, and JAX's start-up is suspected of provoking some.
+# API errors are left out: fusetrace checks each of its own calls, and cuda-bindings asks an older driver for
+# functions that it lacks.
 TOOLS ?= memcheck racecheck
 sanitize: $(DEV_ENV)
 	$(RUN) -c 'import jax, sys; jax.default_backend() == "gpu" or sys.exit("make sanitize needs a GPU, and JAX sees none")'

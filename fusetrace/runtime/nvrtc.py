@@ -10,6 +10,7 @@ from typing import Any
 
 from fusetrace.errors import CompileError, SetupError
 from fusetrace.runtime import cache
+from fusetrace.runtime.miscompiles import compares_a_rectified_extreme
 from fusetrace.runtime.source import with_source_lines, without_comment_lines
 
 _OPTIONS = (
@@ -17,6 +18,7 @@ _OPTIONS = (
     # Where a multiply and an add are fused is decided in the graph, so that it does not depend on the kernel.
     "--fmad=false",
 )
+_UNOPTIMISED = "--ptxas-options=-O0"
 _FILE_NAME = "kernel.cu"
 _INSTALL = (
     "`pip install cuda-bindings nvidia-cuda-nvrtc` for CUDA 13, "
@@ -40,7 +42,7 @@ def compile(source: str, arch: str) -> bytes:
 
 
 def _cache_key(what: str, source: str, arch: str) -> tuple[object, ...]:
-    return what, installed_version(), arch, _OPTIONS, without_comment_lines(source)
+    return what, installed_version(), arch, _OPTIONS, _UNOPTIMISED, without_comment_lines(source)
 
 
 def resources(source: str, arch: str) -> dict[str, Resources]:
@@ -141,6 +143,8 @@ def _run(source: str, arch: str, *extra_options: str) -> tuple[bytes, bytes]:
         if status != 0:
             errors = with_source_lines(log.decode(errors="replace"), rf"{_FILE_NAME}\((\d+)\)", source)
             raise CompileError(f"NVRTC failed with {status.name} for {arch}:\n{errors}")
+        if _UNOPTIMISED not in extra_options and compares_a_rectified_extreme(_output(program, "PTX").decode()):
+            return _run(source, arch, *extra_options, _UNOPTIMISED)
         return _output(program, "CUBIN"), log
     finally:
         _call("nvrtcDestroyProgram", program)

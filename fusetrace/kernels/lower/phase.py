@@ -179,7 +179,8 @@ class Phases:
                 statements += self._quote(value.source)
             elif isinstance(value, Position):
                 kind, operand = index_type(self.context.addressed), atoms[value.operands[0]]
-                text = f"{operand} < 0 ? 0 : {operand} < {value.limit} ? {operand} : {value.limit - 1}"
+                # In the other order, this is what `runtime.miscompiles` looks for.
+                text = f"{operand} >= {value.limit} ? {value.limit - 1} : {operand} < 0 ? 0 : {operand}"
             elif isinstance(value, Coordinate):
                 text = c_index(value.index)
             else:
