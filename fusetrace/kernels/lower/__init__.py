@@ -10,7 +10,7 @@ from fusetrace.ir.section import Folded, Load, Store, Update
 from fusetrace.ir.target import KIB, Target
 from fusetrace.kernels.lower.context import Context, Pack, Place, c_condition, c_index
 from fusetrace.kernels.lower.folds import FoldCode, interleave
-from fusetrace.kernels.lower.memory import copy_tile
+from fusetrace.kernels.lower.memory import ISSUE_LOADS, copy_tile
 from fusetrace.kernels.lower.phase import Phases, Sink
 from fusetrace.kernels.statements import Barrier, Declare, Do, If, Loop, Routine, Statement, index_type, when
 from fusetrace.passes.index import Addressed
@@ -163,7 +163,7 @@ class _Lowering:
             ahead += following.loads()
             afterwards += fetch.realignment()
             self.context.places |= fetch.places()
-        return [*current, *when(c_condition([self.context.loops.has_step(step, 1)]), ahead), *afterwards]
+        return [*current, *when(c_condition([self.context.loops.has_step(step, 1)]), ahead), ISSUE_LOADS, *afterwards]
 
     def _stash_call(self, pack: Pack, shared: str, *, save: bool) -> Do:
         step = c_index(number_of(self.context.loops.serial))

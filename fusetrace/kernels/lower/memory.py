@@ -13,6 +13,8 @@ from fusetrace.passes.index.loops import RunTimeSize, count_of, number_of
 from fusetrace.passes.index.tiles import Tile
 from fusetrace.passes.index.windows import Window, for_every_lane
 
+ISSUE_LOADS = Do("issue_loads()")
+
 
 @dataclass(frozen=True)
 class Fetch:
@@ -26,6 +28,10 @@ class Fetch:
     @property
     def slot(self) -> Index:
         return number_of(list(self.outer)) * (self.pack.count // count_of(self.outer))
+
+    @property
+    def instructions(self) -> int:
+        return count_of(self.outer) * len(self.window.chunks)
 
     def places(self) -> dict[int, Place]:
         members = self.window.members
@@ -101,7 +107,7 @@ def copy_tile(context: Context, tile: Tile) -> list[Statement]:
         dtype=target.buffer.dtype, buffer=target.buffer, guards=tile.guards if tile.is_store else target.guards
     )
     stores = window_stores(target, [written], fetch.pack.name, fetch.slot)
-    return [fetch.pack.declare(), *fetch.loads(), *nest(tile.loops, stores)]
+    return [fetch.pack.declare(), *fetch.loads(), *[ISSUE_LOADS] * (not tile.is_store), *nest(tile.loops, stores)]
 
 
 def scatter(context: Context, update: Update, value: str, is_valid: str) -> list[Statement]:

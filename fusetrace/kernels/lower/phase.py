@@ -9,7 +9,7 @@ from fusetrace.ir.nodes import Source, position_var
 from fusetrace.ir.section import Access, Apply, Coordinate, Inside, Load, Position, Store, Update
 from fusetrace.kernels.lower.context import Context, Pack, Place, c_condition, c_index, dimensions, subscripts
 from fusetrace.kernels.lower.folds import FoldCode
-from fusetrace.kernels.lower.memory import Fetch, make_fetch, scatter, window_stores
+from fusetrace.kernels.lower.memory import ISSUE_LOADS, Fetch, make_fetch, scatter, window_stores
 from fusetrace.kernels.scalar import expression
 from fusetrace.kernels.statements import Declare, Do, Loop, Quote, Statement, index_type, nest
 from fusetrace.passes.index.loops import count_of, number_of
@@ -155,13 +155,21 @@ class Phases:
     def _loads(self, value_ids: Sequence[int]) -> list[Statement]:
         loads: list[Statement] = []
         afterwards: list[Statement] = []
+        streamed = 0
         for window in dict.fromkeys(self.windows[value_id] for value_id in value_ids):
             fetch = self.fetch(window)
+            streamed += fetch.instructions if self._is_streamed(window) else 0
             positions, _ = self._compute(self.values[window.members[0][0]].operands)
             loads += [fetch.pack.declare(), *fetch.loads(positions)]
             afterwards += fetch.realignment(positions)
             self.context.places |= fetch.places()
-        return loads + afterwards
+        return loads + [ISSUE_LOADS] * (streamed > 1) + afterwards
+
+    def _is_streamed(self, window: Window) -> bool:
+        """Whether it comes from far away, unlike a weight that many threads share or a tile."""
+        varies = self.context.addressed.scheduled.contiguity.broadcast.varies
+        widest = max(len(varies[value_id]) for value_id, _ in self.context.section.of_kind(Load))
+        return len(varies[window.members[0][0]]) == widest and not window.buffer.is_tile
 
     def _compute(self, roots: Iterable[int]) -> tuple[list[Statement], dict[int, str]]:
         """Statements that compute the roots at one point, and the atom of each value that they name."""

@@ -53,6 +53,15 @@ template <class F, class T, class I> DEVICE T* element(T* buffer, I address) {
 template <class Chunk, class T> DEVICE Chunk fetch(const T* address) { return __ldg((const Chunk*)address); }
 template <class Chunk, class T> DEVICE Chunk fetch(T* address) { return *(Chunk*)address; }
 
+// The loads before this are all on their way before any work after it starts. Left alone, ptxas moves each down to its
+// first use to save registers, and the thread then waits for memory once for each. It moves nothing past this
+// instruction, whose only effect is to raise an event that a profiler may count.
+DEVICE void issue_loads() {
+#ifdef __CUDA_ARCH__
+  asm volatile("pmevent 0;" ::: "memory");
+#endif
+}
+
 // Width elements in one instruction. The address is a multiple of Width.
 template <int Width, class F, int N, class T, class I> DEVICE void load(Pack<F, N>& pack, int offset, T* buffer, I address) {
   constexpr int bits = Width * F::bits;

@@ -135,7 +135,7 @@ class _Search:
     def _complete(self, demand: Demand, outline: Outline) -> Iterator[tuple[Schedule, Estimate]]:
         held, summed = demand.held, demand.summed
         rereads = any(outline.tilings[group].step > 1 for group in held)
-        loops_over_rows = bool(held) and any(outline.tilings[group].step > 1 for group in summed)
+        loops_over_rows = not rereads and any(outline.tilings[group].step > 1 for group in summed)
         tallies: Tallies = {}
         for keep in self.keeps:
             kept = Schedule(
@@ -153,7 +153,8 @@ class _Search:
                 yield option, cost
                 for blocks in self._block_counts(option, summed, cost):
                     shared = shared_out(option, max(summed), blocks)
-                    yield shared, estimate(demand, shared, keep, self.target, tallies)
+                    if not shared.prefetch or shared.tilings[max(summed)].step > 1:
+                        yield shared, estimate(demand, shared, keep, self.target, tallies)
 
     def _block_counts(self, schedule: Schedule, summed: set[int], cost: Estimate) -> list[int]:
         """How many blocks might share the outermost unawaited reduction: a full wave of them, or fewer."""

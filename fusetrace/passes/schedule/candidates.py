@@ -20,7 +20,7 @@ from fusetrace.passes.schedule.model import Schedule, Tiling
 
 _MOST_ELEMENTS = 160
 """Per thread and step; more would not fit in registers."""
-_SHORT_ROW_BYTES = 512
+_SHORT_ROW_BYTES = 1024
 _MANY_STREAMS = 24
 _BYTES_IN_FLIGHT = 80
 
@@ -193,7 +193,11 @@ class _Tiler:
         if vectors <= 64:
             counts.add(vectors)
         reps = (1, 2, 4) if self.setting.is_staged or self.setting.lanes[group] == 1 else (1,)
-        return list(dict.fromkeys(self._tiling(group, count, rep) for count in sorted(counts) for rep in reps))
+        tilings = [self._tiling(group, count, rep) for count in sorted(counts) for rep in reps]
+        if self.setting.is_staged and WARP < vectors <= 8 * WARP:
+            # A tile that spans a short side is one run of memory.
+            tilings.append(self._tiling(group, WARP, ceil_div(vectors, WARP)))
+        return list(dict.fromkeys(tilings))
 
     def _main(self, used: int) -> Iterator[Tiling]:
         if self.main not in self.held | self.summed:
