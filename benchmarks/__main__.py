@@ -141,8 +141,9 @@ def main(argv: Sequence[str]) -> int:
         os.environ.setdefault("FUSETRACE_TUNING_FILE", f"{scratch}/tuning.json")
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = f"{scratch}/torch"
         uses_torch = options.torch or options.suite == "runtime"
-        if uses_torch:
+        if uses_torch or options.suite == "models":
             os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+        if uses_torch:
             os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.5")
         for timer in _timers_to_try(settings.timer, uses_torch):
             supervise(measure, names, dataclasses.replace(settings, timer=timer), results, options.json, one_line)

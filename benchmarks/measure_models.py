@@ -3,92 +3,89 @@
 import collections
 import functools
 import itertools
+import multiprocessing
 import re
 import statistics
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
 import jax
 
-from benchmarks.compiling import (
-    RIVALS,
-    Outcome,
-    attempt,
-    attempt_all,
-    compile_with,
-    describe_machine,
-    require_working_device,
-)
-from benchmarks.supervisor import Reporter, Row, Settings
+from benchmarks.compiling import RIVALS, attempt, compile_with, describe_machine
+from benchmarks.supervisor import Reporter, Row, Settings, end_with_parent
 from benchmarks.timing import device_times
-from benchmarks.workers import passes_in_parallel
-from fusetrace import Pipeline
 from fusetrace.timing import Activity
+
+Run = tuple[str, str]
+"""A model and a compiler."""
 
 _LIBRARY_KERNEL = re.compile(r"gemm|nvjet|cutlass|cublas|cudnn|xmma|(?<!_)conv(?!ert)|[dw]grad|fprop|splitk", re.I)
 
 
 def measure(names: Sequence[str], settings: Settings, reporter: Reporter) -> None:
-    with passes_in_parallel(min(settings.jobs, len(names))) as pipeline:
-        from benchmarks.models import MODELS  # Only this benchmark needs Flax and Optax.
-
-        reporter.machine(describe_machine(settings))
-        reporter.progress("compiling, and initialising the models")
-        builders = {name: functools.partial(MODELS[name], tiny=settings.tiny) for name in names}
-        compiling = {
-            (name, "steps"): functools.partial(_compile, name, builders[name], pipeline, reporter) for name in names
-        }
-        # Nothing is timed until all of this is done, since it uses the GPU and the interpreter.
-        outcomes = attempt_all(compiling | {(name, "model"): builders[name] for name in names}, settings.jobs)
-    for name in names:
-        steps, model = outcomes.pop((name, "steps")), outcomes.pop((name, "model"))
-        if error := model.error or steps.error:
-            reporter.row({"name": name, "error": error})
-        else:
-            reporter.progress(f"training {name}")
-            _measure_model(name, steps.value, model.value[1], settings, reporter)
+    """Each compiler trains each model in a process of its own, since XLA remembers what it has autotuned."""
+    reporter.machine(describe_machine(settings))
+    pending = list(itertools.product(names, RIVALS))
+    rows: dict[str, Row] = {name: {"name": name} for name in names}
+    for start in range(0, len(pending), settings.jobs):
+        for (name, by), figures in _measure_together(pending[start : start + settings.jobs], settings, reporter):
+            rows[name][by] = figures
+            if all(each in rows[name] for each in RIVALS):
+                reporter.row(rows[name])
 
 
-def _compile(name: str, build: Callable[[], Any], pipeline: Pipeline | None, reporter: Reporter) -> dict[str, Outcome]:
-    """Each compiler's step. They need only the shapes of the parameters, so they do not wait for their values."""
-    steps = []
-
-    def arguments() -> Any:
-        step, args = build()
-        steps.append(step)
-        return args
-
-    specs, compiled = jax.eval_shape(arguments), {}
-    # XLA remembers what it has autotuned. fusetrace goes first, so that its first call does not gain by that.
-    for by in RIVALS:
-        compiled |= attempt_all({by: functools.partial(compile_with, by, steps[0], specs, pipeline)}, jobs=1)
-        reporter.progress(f"{name}: {by} took {compiled[by].seconds:.1f} s to compile")
-    return compiled
-
-
-def _measure_model(
-    name: str, steps: Mapping[str, Outcome], args: Sequence[Any], settings: Settings, reporter: Reporter
-) -> None:
-    row: Row = {"name": name}
-    for by, built in steps.items():
-        if built.error:
-            row[by] = {"error": built.error}
-            continue
-        reporter.running(name)
-        trained = attempt(functools.partial(_train, built.value, args, built.seconds, settings))
-        require_working_device()
-        reporter.running(None)
-        row[by] = {"error": trained.error} if trained.error else trained.value | {"kernels": None}
-    reporter.row(row)  # These figures are safe now, whatever the profiler does.
-    for by, built in steps.items():
-        if "error" not in row[by]:
-            row[by]["kernels"] = attempt(functools.partial(_profile, built.value, args, settings)).value
-    reporter.row(row)
+def _measure_together(runs: Sequence[Run], settings: Settings, reporter: Reporter) -> Iterator[tuple[Run, Row]]:
+    """They all initialise, then all compile, and then train one at a time."""
+    spawn = multiprocessing.get_context("spawn")
+    processes = {run: ProcessPoolExecutor(1, spawn, end_with_parent) for run in runs}
+    try:
+        errors: dict[Run, str | None] = dict.fromkeys(runs)
+        for doing, stage in (("initialising the models", _initialise), ("compiling", _compile)):
+            reporter.progress(doing)
+            jobs = {run: processes[run].submit(stage, *run, settings) for run in runs if not errors[run]}
+            errors |= {run: attempt(job.result).error for run, job in jobs.items()}
+        for run, process in processes.items():
+            reporter.progress("training {} under {}".format(*run))
+            if errors[run]:
+                yield run, {"error": errors[run]}
+            else:
+                trained = attempt(process.submit(_train, *run, settings).result)
+                kernels = attempt(process.submit(_profile, *run, settings).result).value
+                yield run, {"error": trained.error} if trained.error else trained.value | {"kernels": kernels}
+            process.shutdown()  # This frees its share of the GPU's memory.
+    finally:
+        for process in processes.values():
+            process.shutdown(wait=False, cancel_futures=True)
 
 
-def _train(step: jax.stages.Compiled, args: Sequence[Any], compile_seconds: float, settings: Settings) -> Row:
-    params, state, *batch = args
+@functools.cache
+def _model(name: str, tiny: bool) -> tuple[Callable[..., Any], Sequence[Any]]:
+    from benchmarks.models import MODELS  # Only this benchmark needs Flax and Optax.
+
+    step, args = MODELS[name](tiny=tiny)
+    return step, jax.block_until_ready(args)
+
+
+@functools.cache
+def _compiled(name: str, by: str, tiny: bool) -> tuple[jax.stages.Compiled, float]:
+    """The step, and the seconds that it took to compile."""
+    model, start = _model(name, tiny), time.perf_counter()
+    return compile_with(by, *model), time.perf_counter() - start
+
+
+def _initialise(name: str, by: str, settings: Settings) -> None:
+    _model(name, settings.tiny)
+
+
+def _compile(name: str, by: str, settings: Settings) -> None:
+    _compiled(name, by, settings.tiny)
+
+
+def _train(name: str, by: str, settings: Settings) -> Row:
+    step, compile_seconds = _compiled(name, by, settings.tiny)
+    _, (params, state, *batch) = _model(name, settings.tiny)
     start = time.perf_counter()
     params, state, loss = jax.block_until_ready(step(params, state, *batch))
     first_call_s = compile_seconds + time.perf_counter() - start
@@ -109,7 +106,8 @@ def _train(step: jax.stages.Compiled, args: Sequence[Any], compile_seconds: floa
     }
 
 
-def _profile(step: Callable[..., Any], args: Sequence[Any], settings: Settings) -> list[Row]:
+def _profile(name: str, by: str, settings: Settings) -> list[Row]:
+    (step, _), (_, args) = _compiled(name, by, settings.tiny), _model(name, settings.tiny)
     return group_kernels(device_times({"step": lambda: step(*args)}, 3, settings.timer)["step"].kernels)
 
 

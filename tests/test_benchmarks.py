@@ -162,3 +162,12 @@ def test_a_runtime_figure_is_held_to_its_limit():
     ]
     table = report({"suite": "runtime", "rows": [{"name": "part", "figures": figures}]}).splitlines()[2:]
     assert [line.split("|")[-2].strip() for line in table] == ["yes", "NO", "NO", ""]
+
+
+def test_the_models_command_from_end_to_end(tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "environ", os.environ.copy())
+    path = tmp_path / "models.json"
+    assert main(["models", "gpt2", "--tiny", "--steps", "3", "--jobs", "2", "--json", str(path)]) == 0
+    (row,) = json.loads(path.read_text())["rows"]
+    assert row["fusetrace"]["losses"] == pytest.approx(row["xla"]["losses"], rel=0.01)
+    assert row["fusetrace"]["losses"][2] < row["fusetrace"]["losses"][0]
