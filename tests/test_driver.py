@@ -130,7 +130,7 @@ def pass_sizes_to_one_module():
 
 
 def launch_through_xla():
-    register, stream = ffi.register, ffi.CallFrame.stream
+    register, stream = ffi.register, ffi.stream
 
     def register_on_cpu(target, platform, run, capturable):
         assert (target, platform, capturable) == ("fusetrace_cuda", "CUDA", True)
@@ -149,7 +149,7 @@ def launch_through_xla():
     with (
         mock.patch.object(backends, "gpu_ordinals", lambda: (H100,)),
         mock.patch.object(ffi, "register", register_on_cpu),
-        mock.patch.object(ffi.CallFrame, "stream", stream_of_a_gpu),
+        mock.patch.object(ffi, "stream", stream_of_a_gpu),
     ):
         assert backends.target_for("auto") == Target()
         twice = jax.jit(lambda x: apply(ADD_ONE, apply(ADD_ONE, x)))

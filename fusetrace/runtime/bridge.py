@@ -1,12 +1,13 @@
 """Kernels as XLA custom calls.
 
-A call carries a hash of its kernel, by which the handler finds it. So an executable from JAX's persistent cache, made
-by another process, runs the right one. Kernels are compiled and loaded while tracing, never while XLA runs.
+A call carries a hash of its kernels, by which the handler finds them. So an executable from JAX's persistent cache,
+made by another process, runs the right ones. Kernels are compiled and loaded while tracing, never while XLA runs.
 """
 
 import atexit
 import threading
 from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import jax
 import numpy as np
@@ -19,8 +20,13 @@ from fusetrace.runtime.driver import CudaKernel
 from fusetrace.runtime.emulator.machine import EmulatedKernel
 from fusetrace.runtime.loading import load_all
 
-_runners: dict[int, Callable[[ffi.CallFrame], None]] = {}
-"""Never emptied, since XLA does not say when the last executable that uses a kernel is gone."""
+Positions = tuple[int, ...]
+Placed = tuple[Kernel, Positions, Positions]
+"""A kernel, and where its inputs and its outputs are among a call's operands and then its results."""
+
+_loaded: dict[int, CudaKernel | EmulatedKernel] = {}
+_runners: dict[int, Callable[[int], None]] = {}
+"""Neither is ever emptied, since XLA does not say when the last executable that uses a kernel is gone."""
 
 _registered: set[Backend] = set()
 _registration_lock = threading.Lock()
@@ -38,26 +44,41 @@ def launch(
     Each alias is (operand position, result position): that result starts as that operand, and is updated in place.
     A failure at run time arrives as JAX's runtime error, with a message that names the kernel.
     """
-    if kernel.buffer_count != len(operands) + len(result_types):
+    positions = tuple(range(len(operands) + len(result_types)))
+    if kernel.buffer_count != len(positions):
         raise KernelError(
             f"kernel {kernel.name} takes {kernel.buffer_count} buffers, "
             f"and got {len(operands)} operands and {len(result_types)} results"
         )
+    placed = kernel, positions[: len(operands)], positions[len(operands) :]
+    return launch_in_turn([placed], operands, result_types, aliases, backend)
+
+
+def launch_in_turn(
+    kernels: Sequence[Placed],
+    operands: Sequence[jax.typing.ArrayLike],
+    result_types: Sequence[jax.ShapeDtypeStruct],
+    aliases: Sequence[tuple[int, int]],
+    backend: str,
+) -> list[jax.Array]:
+    """Like `launch`, for several kernels in one custom call. One may read the results of those before it."""
     resolved = backends.resolve_backend(backend)
-    key = _key(kernel, resolved)
+    prepare([kernel for kernel, _, _ in kernels], resolved)
+    keyed = tuple((_key(kernel, resolved), inputs, outputs) for kernel, inputs, outputs in kernels)
+    key = _hash(keyed)
     if key not in _runners:
-        _load(key, kernel, resolved)
+        _runners[key] = _runner([(_loaded[each], inputs, outputs) for each, inputs, outputs in keyed])
     call = jax.ffi.ffi_call(
         _target_name(resolved), tuple(result_types), input_output_aliases=dict(aliases), vmap_method="sequential"
     )
     # The name is for people who read the HLO.
-    return list(call(*operands, key=np.int64(key), name=kernel.name))
+    return list(call(*operands, key=np.int64(key), name=", ".join(kernel.name for kernel, _, _ in kernels)))
 
 
 def prepare(kernels: Iterable[Kernel], backend: str) -> None:
     """Compile and load kernels in parallel, so that `launch` finds them ready."""
     resolved = backends.resolve_backend(backend)
-    missing = {key: kernel for kernel in kernels if (key := _key(kernel, resolved)) not in _runners}
+    missing = {key: kernel for kernel in kernels if (key := _key(kernel, resolved)) not in _loaded}
     load_all(lambda kernel: _load(_key(kernel, resolved), kernel, resolved), list(missing.values()))
 
 
@@ -66,10 +87,15 @@ def _target_name(backend: Backend) -> str:
 
 
 def _key(kernel: Kernel, backend: Backend) -> int:
-    """63 bits of a hash of everything that decides what a launch does."""
+    """A hash of everything that decides what a launch does."""
     checked = backend == "emulator" and backends.checking()
     configuration = (kernel.grid, kernel.block, kernel.cluster, kernel.shared_bytes, kernel.buffer_count, kernel.sizes)
-    return int(cache.digest((backend, checked, kernel.name, kernel.source, configuration))[:16], 16) >> 1
+    return _hash((backend, checked, kernel.name, kernel.source, configuration))
+
+
+def _hash(parts: Iterable[object]) -> int:
+    """63 bits, to fit a custom call's attribute."""
+    return int(cache.digest(parts)[:16], 16) >> 1
 
 
 def _load(key: int, kernel: Kernel, backend: Backend) -> None:
@@ -81,15 +107,27 @@ def _load(key: int, kernel: Kernel, backend: Backend) -> None:
             if not on_gpu:
                 atexit.register(_wait_for_cpu_devices)
     if backend == "cuda":
-        loaded = CudaKernel(kernel, backends.gpu_ordinals())
-        _runners[key] = lambda frame: loaded.launch(frame.addresses(), frame.stream())
+        _loaded[key] = CudaKernel(kernel, backends.gpu_ordinals())
     else:
-        emulated = EmulatedKernel(kernel, backends.checking())
-        _runners[key] = lambda frame: emulated.run(frame.operands(), frame.results())
+        _loaded[key] = EmulatedKernel(kernel, backends.checking())
 
 
-def _dispatch(frame: ffi.CallFrame) -> None:
-    runner = _runners.get(frame.first_attribute())
+def _runner(kernels: Sequence[tuple[Any, Positions, Positions]]) -> Callable[[int], None]:
+    def on_gpu(frame: int) -> None:
+        addresses, stream = ffi.addresses(frame), ffi.stream(frame)
+        for kernel, inputs, outputs in kernels:
+            kernel.launch([addresses[position] for position in inputs + outputs], stream)
+
+    def on_emulator(frame: int) -> None:
+        extents = ffi.extents(frame)
+        for kernel, inputs, outputs in kernels:
+            kernel.run([extents[position] for position in inputs], [extents[position] for position in outputs])
+
+    return on_gpu if isinstance(kernels[0][0], CudaKernel) else on_emulator
+
+
+def _dispatch(frame: int) -> None:
+    runner = _runners.get(ffi.first_attribute(frame))
     if runner is None:
         raise KernelError("this executable uses a kernel that another process made; trace its function here first")
     runner(frame)

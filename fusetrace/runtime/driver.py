@@ -1,7 +1,7 @@
 """The CUDA driver: what a GPU is like, and loading and launching kernels on it. Every return code is checked."""
 
+import array
 import contextlib
-import ctypes
 import functools
 import hashlib
 import os
@@ -42,9 +42,8 @@ class CudaKernel:
         self._api = _api()
         self._name = kernel.name
         self._configuration = (*kernel.grid, *kernel.block, kernel.shared_bytes)
-        self._sizes = kernel.sizes
+        self._tail = (*kernel.sizes, 0)
         self._struct_bytes = 8 * (kernel.buffer_count + len(kernel.sizes))
-        self._parameters = ctypes.c_int64 * (kernel.buffer_count + len(kernel.sizes) + 1)
         try:
             _require_matching_versions()
             self._functions = {int(primary_context(ordinal)): _load(kernel, ordinal) for ordinal in ordinals}
@@ -58,12 +57,12 @@ class CudaKernel:
         if function is None:
             function = self._current_function()
         # The driver takes an array of pointers to parameters. Ours has one entry, kept behind the struct it points to.
-        parameters = self._parameters(*addresses, *self._sizes)
-        parameters[-1] = start = ctypes.addressof(parameters)
+        parameters = array.array("q", (*addresses, *self._tail))
+        parameters[-1] = start = parameters.buffer_info()[0]
         pointers = start + self._struct_bytes
         # A cluster's size is compiled into the kernel, so it needs no launch attribute.
-        (status,) = self._api.cuLaunchKernel(function, *self._configuration, stream, pointers, 0)
-        if status != 0:
+        (status,) = self._api.cuLaunchKernel(function, *self._configuration, _stream_object(stream), pointers, 0)
+        if status:
             raise KernelError(f"kernel {self._name}: {_failure('cuLaunchKernel', status)}")
 
     def _current_function(self) -> Any:
@@ -73,6 +72,12 @@ class CudaKernel:
         if int(context) not in self._functions:
             raise KernelError(f"kernel {self._name} is not loaded in the CUDA context that is current")
         return self._functions[int(context)]
+
+
+@functools.lru_cache(maxsize=64)
+def _stream_object(stream: int) -> Any:
+    """cuda-bindings would make one at every launch."""
+    return _api().CUstream(stream)
 
 
 @functools.cache

@@ -1,6 +1,6 @@
 """Runs a plan on JAX arrays. Under a trace, this stages its launches and library calls."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -9,9 +9,13 @@ from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
 from fusetrace.ir import interpreter
-from fusetrace.ir.nodes import Input, Node
-from fusetrace.kernels.plan import Launch, Plan
+from fusetrace.ir.nodes import Call, Graph, Input
+from fusetrace.ir.target import MIB
+from fusetrace.kernels.plan import Evaluate, Launch, Plan
 from fusetrace.runtime import bridge
+
+_MOST_PER_CALL = 6
+_SMALL_RESULT_BYTES = 16 * MIB
 
 
 def execute(plan: Plan, args: Sequence[Any], backend: str) -> list[Any]:
@@ -19,25 +23,74 @@ def execute(plan: Plan, args: Sequence[Any], backend: str) -> list[Any]:
     graph = plan.graph
     bridge.prepare([step.kernel for step in plan.steps if isinstance(step, Launch)], backend)
     values = {node_id: args[node.position] for node_id, node in enumerate(graph.nodes) if isinstance(node, Input)}
-    for step in plan.steps:
-        if isinstance(step, Launch):
-            operands = [values[node_id] for node_id in step.inputs]
-            results = _launch(step, operands, [graph[node_id] for node_id in step.outputs], backend)
-            values.update(zip(step.outputs, results, strict=True))
-        elif step.node not in values:
-            node = graph[step.node]
-            values[step.node] = interpreter.evaluate(node, [values[operand] for operand in node.operands])
+    for call in custom_calls(plan):
+        if not isinstance(call, Evaluate):
+            values |= _launch(call, graph, values, backend)
+        elif call.node not in values:
+            node = graph[call.node]
+            values[call.node] = interpreter.evaluate(node, [values[operand] for operand in node.operands])
     return [values[output] for output in graph.outputs]
 
 
-def _launch(step: Launch, operands: list[Any], outputs: Sequence[Node], backend: str) -> list[jax.Array]:
+def custom_calls(plan: Plan) -> Iterator[tuple[Launch, ...] | Evaluate]:
+    """The steps, with the launches that share a custom call together.
+
+    Each call costs the host more than a launch does. That is hidden where XLA replays a CUDA graph, which it seldom
+    can around library calls, so only there do neighbours share one.
+    """
+    graph = plan.graph
+    has_library_calls = any(isinstance(node, Call) and node.role == "library" for node in graph.nodes)
+    pending: list[Launch] = []
+    for step in plan.steps:
+        if isinstance(step, Launch):
+            must_end = not (has_library_calls and _may_share([*pending, step], graph))
+        else:
+            node, made = graph[step.node], {output for launch in pending for output in launch.outputs}
+            must_end = (isinstance(node, Call) and node.role != "free") or not made.isdisjoint(node.operands)
+        if pending and must_end:
+            yield tuple(pending)
+            pending = []
+        if isinstance(step, Launch):
+            pending.append(step)
+        else:
+            yield step
+    if pending:
+        yield tuple(pending)
+
+
+def _may_share(launches: Sequence[Launch], graph: Graph) -> bool:
+    """All the buffers of a call are alive at once, so only one of its launches may have large results."""
+    large = sum(sum(graph[output].nbytes for output in launch.outputs) > _SMALL_RESULT_BYTES for launch in launches)
+    return len(launches) <= _MOST_PER_CALL and large <= 1 and not any(launch.aliases for launch in launches)
+
+
+def _place(launches: Sequence[Launch], made: Sequence[int]) -> tuple[Sequence[int], list[bridge.Placed]]:
+    """The nodes that a call takes as operands, and where each launch finds its buffers."""
+    read = dict.fromkeys(node_id for launch in launches for node_id in launch.inputs)
+    # A node that is updated in place may also be read, and each use needs its own position.
+    is_in_place = bool(launches[0].aliases)
+    given = launches[0].inputs if is_in_place else [node_id for node_id in read if node_id not in made]
+    position = {node_id: number for number, node_id in enumerate((*given, *made))}.__getitem__
+    placed = []
+    for launch in launches:
+        inputs = range(len(given)) if is_in_place else map(position, launch.inputs)
+        placed.append((launch.kernel, tuple(inputs), tuple(map(position, launch.outputs))))
+    return given, placed
+
+
+def _launch(launches: Sequence[Launch], graph: Graph, values: Mapping[int, Any], backend: str) -> dict[int, jax.Array]:
     """One of several results is declared with an extra axis of extent 1, which costs nothing to remove.
 
     Otherwise a launch that makes all of a loop's carries becomes the root of the loop's body. XLA takes that root
     for a tuple, reads the launch's operands as the new carries, and concludes that the loop changes nothing.
     """
+    made = [output for launch in launches for output in launch.outputs]
+    aliases = launches[0].aliases
+    given, placed = _place(launches, made)
+
+    operands, outputs = [values[node_id] for node_id in given], [graph[node_id] for node_id in made]
     shapes = [node.shape for node in outputs]
-    updated = {result: operand for operand, result in step.aliases}
+    updated = {result: operand for operand, result in aliases}
     # A buffer between two kernels may have 64-bit elements whatever the user's setting, and JAX would narrow it.
     with jax.enable_x64(True):
         if len(outputs) > 1:
@@ -46,8 +99,8 @@ def _launch(step: Launch, operands: list[Any], outputs: Sequence[Node], backend:
             if marked in updated:
                 operands[updated[marked]] = lax.reshape(operands[updated[marked]], shapes[marked])
         types = [jax.ShapeDtypeStruct(shape, node.dtype.numpy) for shape, node in zip(shapes, outputs, strict=True)]
-        results = bridge.launch(step.kernel, operands, types, step.aliases, backend)
-        return [lax.reshape(result, node.shape) for result, node in zip(results, outputs, strict=True)]
+        results = bridge.launch_in_turn(placed, operands, types, aliases, backend)
+        return {each: lax.reshape(result, graph[each].shape) for each, result in zip(made, results, strict=True)}
 
 
 def as_physical(value: Any) -> Any:

@@ -1,8 +1,10 @@
 """XLA's foreign function interface, through ctypes, so that a handler needs no compiler.
 
-The structures mirror the leading fields of those in jaxlib's `include/xla/ffi/api/c_api.h`.
+The structures mirror the leading fields of those in jaxlib's `include/xla/ffi/api/c_api.h`. What each launch on a GPU
+needs is read as plain words, at their offsets: between XLA's own work, ctypes' objects take twice as long.
 """
 
+import array
 import ctypes
 import functools
 import math
@@ -11,6 +13,7 @@ import traceback
 from collections.abc import Callable
 from ctypes import CFUNCTYPE, POINTER, Structure, c_char_p, c_int, c_int64, c_size_t, c_uint32, c_void_p
 from pathlib import Path
+from typing import Any
 
 import jax
 
@@ -77,11 +80,8 @@ class _Api(Structure):
         ("error_get_details", c_void_p),
         ("error_destroy", c_void_p),
         ("handler_register", c_void_p),
-        ("stream_get", ctypes.PYFUNCTYPE(c_void_p, POINTER(_StreamArguments))),
+        ("stream_get", ctypes.PYFUNCTYPE(c_void_p, c_void_p)),
     )
-
-
-_STREAM_ARGUMENTS_BYTES = ctypes.sizeof(_StreamArguments)
 
 
 class CallFrame(Structure):
@@ -98,50 +98,74 @@ class CallFrame(Structure):
         ("attrs", _Attributes),
     )
 
-    def first_attribute(self) -> int:
-        """The attribute whose name sorts first, which must be an int64."""
-        value: int = self.attrs.attrs[0][0].value[0]
-        return value
 
-    def addresses(self) -> list[int]:
-        """Where the operands are, and then the results."""
-        args, rets = self.args, self.rets
-        return [buffer[0].data for buffer in args.buffers[: args.size] + rets.buffers[: rets.size]]
+# All of memory but its null word, so the word at an address is `_WORDS[address // 8 - 1]`.
+_WORDS = memoryview((ctypes.c_char * (1 << 56)).from_address(8)).cast("B").cast("q")
 
-    def operands(self) -> list[tuple[int, int]]:
-        """The address and the size in bytes of each operand."""
-        return _extents(self.args)
 
-    def results(self) -> list[tuple[int, int]]:
-        """The address and the size in bytes of each result."""
-        return _extents(self.rets)
+def _word(*fields: Any) -> int:
+    """What to add to a structure's `address // 8`, to index a field of it, or a field of that, in `_WORDS`."""
+    return int(sum(field.offset for field in fields)) // 8 - 1
 
-    def stream(self) -> int:
-        """The CUDA stream to launch on."""
-        arguments = _StreamArguments(_STREAM_ARGUMENTS_BYTES, None, self.ctx)
-        if self.api[0].stream_get(arguments):
-            raise KernelError("XLA gave no CUDA stream")
-        stream: int = arguments.stream
-        return stream
+
+_EXTENSION, _API, _CONTEXT = _word(CallFrame.extension_start), _word(CallFrame.api), _word(CallFrame.ctx)
+_ARG_COUNT, _ARGS = _word(CallFrame.args, _Buffers.size), _word(CallFrame.args, _Buffers.buffers)
+_RET_COUNT, _RETS = _word(CallFrame.rets, _Buffers.size), _word(CallFrame.rets, _Buffers.buffers)
+_ATTRIBUTES, _VALUE, _DATA = _word(CallFrame.attrs, _Attributes.attrs), _word(_Scalar.value), _word(_Buffer.data)
+_STREAM_ARGUMENTS_BYTES = ctypes.sizeof(_StreamArguments)
+
+
+def first_attribute(frame: int) -> int:
+    """The attribute whose name sorts first, which must be an int64. `frame` is a `CallFrame`'s address."""
+    scalar = _WORDS[_WORDS[frame // 8 + _ATTRIBUTES] // 8 - 1]
+    return _WORDS[_WORDS[scalar // 8 + _VALUE] // 8 - 1]
+
+
+def addresses(frame: int) -> list[int]:
+    """Where the operands are, and then the results."""
+    start = frame // 8
+    args, rets = _WORDS[start + _ARGS] // 8 - 1, _WORDS[start + _RETS] // 8 - 1
+    buffers = *_WORDS[args : args + _WORDS[start + _ARG_COUNT]], *_WORDS[rets : rets + _WORDS[start + _RET_COUNT]]
+    return [_WORDS[buffer // 8 + _DATA] for buffer in buffers]
+
+
+def stream(frame: int) -> int:
+    """The CUDA stream to launch on."""
+    arguments = array.array("q", (_STREAM_ARGUMENTS_BYTES, 0, _WORDS[frame // 8 + _CONTEXT], 0))
+    if _stream_getter(_WORDS[frame // 8 + _API])(arguments.buffer_info()[0]):
+        raise KernelError("XLA gave no CUDA stream")
+    return arguments[-1]
+
+
+@functools.cache
+def _stream_getter(api: int) -> Any:
+    return _Api.from_address(api).stream_get
+
+
+def extents(frame: int) -> list[tuple[int, int]]:
+    """The address and the size in bytes of each operand, and then of each result."""
+    call = CallFrame.from_address(frame)
+    buffers = [pointer[0] for each in (call.args, call.rets) for pointer in each.buffers[: each.size]]
+    bits = (math.prod(buffer.dims[: buffer.rank]) * _dtype_bits()[buffer.dtype] for buffer in buffers)
+    return [(buffer.data, (count + 7) // 8) for buffer, count in zip(buffers, bits, strict=True)]
 
 
 _handlers: list[object] = []
 """XLA keeps their addresses for the life of the process."""
 
 
-def register(target: str, platform: str, run: Callable[[CallFrame], None], *, capturable: bool) -> None:
-    """Have XLA call `run` for the custom call `target`. An exception in it fails the computation with its message.
+def register(target: str, platform: str, run: Callable[[int], None], *, capturable: bool) -> None:
+    """Have XLA call `run(frame)` for the custom call `target`. An exception fails the computation with its message.
 
     If `capturable`, XLA may record the call into a CUDA graph, and then replay that without calling `run`.
     """
     version = _api_version()
 
-    def handle(address: int) -> int | None:
-        frame = CallFrame.from_address(address)
+    def handle(frame: int) -> int | None:
         try:
-            extension = frame.extension_start
-            if extension and extension[0].type == _METADATA_EXTENSION:
-                metadata = extension[0].metadata[0]
+            extension = _WORDS[frame // 8 + _EXTENSION]
+            if extension and _Extension.from_address(extension).type == _METADATA_EXTENSION:
+                metadata = _Extension.from_address(extension).metadata[0]
                 metadata.api_version = _Version(ctypes.sizeof(_Version), None, *version)
                 metadata.traits = _COMMAND_BUFFER_COMPATIBLE if capturable else 0
             else:
@@ -157,19 +181,10 @@ def register(target: str, platform: str, run: Callable[[CallFrame], None], *, ca
     jax.ffi.register_ffi_target(target, jax.ffi.pycapsule(handler), platform=platform)
 
 
-def _new_error(frame: CallFrame, message: str) -> int:
-    text = message.encode(errors="replace")
-    error: int = frame.api[0].error_create(_ErrorArguments(ctypes.sizeof(_ErrorArguments), None, text, _INTERNAL_ERROR))
+def _new_error(frame: int, message: str) -> int:
+    text, api = message.encode(errors="replace"), CallFrame.from_address(frame).api[0]
+    error: int = api.error_create(_ErrorArguments(ctypes.sizeof(_ErrorArguments), None, text, _INTERNAL_ERROR))
     return error
-
-
-def _extents(buffers: _Buffers) -> list[tuple[int, int]]:
-    extents = []
-    for pointer in buffers.buffers[: buffers.size]:
-        buffer = pointer[0]
-        bits = math.prod(buffer.dims[: buffer.rank]) * _dtype_bits()[buffer.dtype]
-        extents.append((buffer.data, (bits + 7) // 8))
-    return extents
 
 
 @functools.cache
