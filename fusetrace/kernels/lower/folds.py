@@ -1,7 +1,7 @@
 """Reductions and scans: in the thread, then by shuffles, then through the block's or the cluster's shared memory."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
 from fusetrace.ir.index import ZERO, Guard, Index, Var, flatten, of, open_guards, variable
@@ -108,10 +108,15 @@ class FoldCode:
             return [Declare(f"{self.reducer}::State", self.name + dimensions(self.level))]
         return self._identities(f"{self.name}_step") if self.sums_by_step else []
 
-    def take(self, operands: Sequence[str]) -> list[Statement]:
-        """Takes in one element, inside the loops of `level`."""
+    @property
+    def guards(self) -> list[Guard]:
+        """Which elements exist."""
+        return [guard for number in self.folded for guard in self.context.loops.inside(number)]
+
+    def take(self, operands: Sequence[str], tested: Collection[Guard]) -> list[Statement]:
+        """Takes in one element, inside the loops of `level`, where the `tested` guards are known to hold."""
         element = f"{{{', '.join(operands)}}}"
-        condition = c_condition(guard for number in self.folded for guard in self.context.loops.inside(number))
+        condition = c_condition(guard for guard in self.guards if guard not in tested)
         masked = f"{condition} ? {self.reducer}::State{element} : {self.reducer}::identity()" if condition else element
         if self.is_scan:
             return [Do(f"{self.state} = {masked}")]

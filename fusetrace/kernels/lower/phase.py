@@ -4,15 +4,15 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 
-from fusetrace.ir.index import ZERO, Var
+from fusetrace.ir.index import ZERO, Guard, Var
 from fusetrace.ir.nodes import Source, position_var
 from fusetrace.ir.section import Access, Apply, Coordinate, Inside, Load, Position, Store, Update
 from fusetrace.kernels.lower.context import Context, Pack, Place, c_condition, c_index, dimensions, subscripts
 from fusetrace.kernels.lower.folds import FoldCode
 from fusetrace.kernels.lower.memory import ISSUE_LOADS, Fetch, make_fetch, scatter, window_stores
 from fusetrace.kernels.scalar import expression
-from fusetrace.kernels.statements import Declare, Do, Loop, Quote, Statement, index_type, nest
-from fusetrace.passes.index.loops import count_of, number_of
+from fusetrace.kernels.statements import Declare, Do, Loop, Quote, Statement, index_type, nest, when
+from fusetrace.passes.index.loops import count_of, is_piece, number_of
 from fusetrace.passes.index.windows import Window
 from fusetrace.passes.schedule.keep import row_values
 
@@ -218,13 +218,16 @@ class Phases:
         # By depth: what goes before, and after, the loop over that variable.
         openings: dict[int, list[Statement]] = defaultdict(list)
         closings: dict[int, list[Statement]] = defaultdict(list)
+        exits = self._exits(level, work)
+        for guard, depth in exits.items():
+            openings[depth] += when(f"!({c_condition([guard])})", [Do("break")])
         for value_id in work.saved:
             body += self._save(value_id, atoms[value_id], level, openings[0])
         for sink in work.sinks:
             body += self._quote(self.values[self.members(sink)[0]].source)
             if isinstance(sink, FoldCode):
                 openings[0] += sink.start_step()
-                body += sink.take([atoms[operand] for operand in sink.fold.operands])
+                body += sink.take([atoms[operand] for operand in sink.fold.operands], exits)
                 closings[0] += sink.end_step()
             elif isinstance(sink, int):
                 update = self.values[sink]
@@ -238,6 +241,24 @@ class Phases:
         for depth in reversed(range(len(level))):
             body = [*openings[depth], Loop(level[depth], tuple(body)), *closings[depth]]
         return body
+
+    def _exits(self, level: tuple[Var, ...], work: _Nest) -> dict[Guard, int]:
+        """The guards past which a loop over vectors has nothing left to do, each with the depth of that loop's body.
+
+        Testing them for each element would give a branch for each, and hide from the compiler how many came before.
+        """
+        folds = [sink for sink in work.sinks if isinstance(sink, FoldCode) and not sink.is_scan]
+        stores = [sink for sink in work.sinks if isinstance(sink, Window)]
+        if work.saved or not folds or len(folds) + len(stores) < len(work.sinks):
+            return {}
+        exits = {}
+        for guard in folds[0].guards:
+            var = next((var for var in reversed(level) if var in guard.index.variables), None)
+            if var is None or not is_piece(var, "rep") or not all(guard in each.guards for each in (*folds, *stores)):
+                continue
+            if guard.index.low >= guard.start and (guard.index.stride(var) or 0) > 0:
+                exits[guard] = level.index(var) + 1
+        return exits
 
     def _save(self, value_id: int, atom: str, level: tuple[Var, ...], declarations: list[Statement]) -> list[Statement]:
         dtype, places = self.values[value_id].dtype, self.context.places
