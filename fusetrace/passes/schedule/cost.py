@@ -1,7 +1,7 @@
 """The time that a schedule takes: a smooth maximum of its memory, instruction and latency limits.
 
 The constants here and in `traffic` are effective values, not the hardware's own: they were tuned
-to the measured times of about 2,500 candidate schedules on an H200.
+to the measured times of about 9,000 candidate schedules on an H200.
 """
 
 import copy
@@ -17,12 +17,12 @@ from fusetrace.passes.schedule.traffic import Extents, traffic
 LAUNCH_US = 2.0
 
 # Throughput
-_SMOOTHNESS = 2.6
-_L2_SPEEDUP = 2.0
-_LONE_SM_SPEEDUP = 2.6
+_SMOOTHNESS = 3.0
+_L2_SPEEDUP = 2.7
+_LONE_SM_SPEEDUP = 2.8
 """How much more than its share of the bandwidth an SM gets while others are idle."""
 _ISSUED_PER_CYCLE = 4.0
-_BLOCK_DISPATCH_CYCLES = 90.0
+_BLOCK_DISPATCH_CYCLES = 33.0
 """An SM takes a new block no more often than this."""
 _CLUSTERED_SMS = 0.9
 """Large clusters cannot use the SMs that are left over in each part of the chip."""
@@ -30,48 +30,49 @@ _PARTS_PER_US = 4e4
 """The partial results that one cluster combines."""
 
 # Latency
-_BLOCK_START_US = 0.032
-_MEMORY_LATENCY_US = 0.45
-_LOADS_IN_FLIGHT = 14.0
+_KERNEL_START_US = 0.81
+_FIRST_FETCH_US = 0.001
+"""For each instruction of a kernel, which is not in any cache at first."""
+_BLOCK_START_US = 0.033
+_MEMORY_LATENCY_US = 0.52
+_LOADS_IN_FLIGHT = 46.0
 """Beyond this many in a thread, the compiler waits for some before it issues the rest."""
-_PREFETCHED_LATENCY = 0.49
-"""The share of a load's latency that prefetching leaves exposed."""
-_BARRIER_US = 0.033
-_CLUSTER_BARRIER_US = 0.65
-_SHARED_READ_US = 0.004
-_CYCLES_PER_LONE_INSTRUCTION = 1.8
-_CYCLES_PER_LINKED_INSTRUCTION = 4.0
-"""For one that waits for the one before, as in a long fold."""
+_BARRIER_US = 0.021
+_CLUSTER_BARRIER_US = 0.94
+_SHARED_READ_US = 0.0049
+_CYCLES_PER_LONE_INSTRUCTION = 2.0
 
 # Losses, as shares of the time
-_UNOVERLAPPED = 0.65
-"""Of the lesser of memory and instruction time, where an SM has one block and that has barriers."""
-_OVERLAP_POWER = 1.6
-"""How quickly further blocks win that back."""
-_CLUSTER_PENALTY = 0.065
+_UNOVERLAPPED, _UNOVERLAPPED_DRIFTING = 0.46, 0.38
+"""Of the lesser of memory and instruction time, where an SM has one block and that does not prefetch."""
+_BLOCK_PENALTY = 0.013
+"""For each doubling of a block past 128 threads, since its place is free only when all of it has finished."""
+_CLUSTER_PENALTY = 0.04
 """For each doubling of a cluster, whose blocks all wait for the slowest."""
-_SHARED_ROW_PENALTY = 0.03
-_FEW_WARPS_PENALTY = 0.02
-"""For each halving of occupancy below a quarter. This one is not fitted: it settles near ties."""
-_DEPTH_PENALTY, _BUSY_DEPTH_PENALTY = 0.025, 0.06
-"""For each doubling of a pointwise thread's vectors past two: of all its time, and of its instruction time."""
-_CODE_SIZE_PENALTY = 5e-06
+_SHARED_ROW_PENALTY = 0.047
+_PASS_PENALTY = 0.045
+_LOOP_PENALTY = 0.013
+_FEW_WARPS_PENALTY = 0.026
+"""For each halving of occupancy below a quarter."""
+_ROWS_PENALTY = 0.0052
+"""For each doubling of the rows that a thread holds."""
+_CODE_SIZE_PENALTY = 2.2e-06
 """For each unrolled instruction. It also keeps compile times short."""
-_TAIL, _IDLE_TAIL = 0.22, 0.073
+_TAIL, _IDLE_TAIL = 0.44, 0.02
 """For a last wave that is nearly empty: of one block's time, and of one wave's."""
 
 # Instructions and registers of one thread
-_SETUP_INSTRUCTIONS = 10.0
-_LOOP_INSTRUCTIONS = 8.0
-_SHIFTED_ROW_INSTRUCTIONS = 60.0
+_SETUP_INSTRUCTIONS = 9.3
+_LOOP_INSTRUCTIONS = 13.0
+_SHIFTED_ROW_INSTRUCTIONS = 110.0
 _BASE_REGISTERS = 22
 _FOLD_REGISTERS = 8
 _SHIFTED_ROW_REGISTERS = 6
 _GUARD_REGISTERS = 0.8
 """For each vector of a row that is masked."""
 _BATCH_REGISTERS = 64
-_REGISTER_THRIFT = 0.89
-"""The share of our register estimate that the compiler needs, by issuing loads later than we do."""
+_ROUNDED_OFF_BLOCKS = 0.46
+"""What an SM loses, on average, by holding only whole blocks."""
 _MOST_REGISTERS = 232
 _MOST_BLOCKS_PER_SM = 32
 _DIRECT_READS = 48
@@ -115,32 +116,37 @@ def estimate(
     blocks_per_sm = min(_blocks_with(registers, schedule, target), by_shared_memory)
     if registers > _MOST_REGISTERS or blocks_per_sm == 0:
         return Estimate(math.inf, registers, 0)
-    likely = blocks_per_sm
-    if not tally.partial_bytes and tally.shared_bytes <= 4 * KIB:
-        likely = max(likely, _blocks_with(math.ceil(registers * _REGISTER_THRIFT), schedule, target))
-    time = _run_time(tally, likely, target)
+    # The compiler's count is uncertain, so the steps in occupancy are smoothed out.
+    by_registers = target.registers_per_sm / (tally.likely_registers() * _warps(schedule) * WARP) - _ROUNDED_OFF_BLOCKS
+    resident = max(1.0, min(by_registers, by_shared_memory, _blocks_with(1, schedule, target)))
+    is_one_wave = tally.extents.blocks <= blocks_per_sm * target.sm_count
+    time = _run_time(tally, max(resident, blocks_per_sm) if is_one_wave else resident, target)
     if tally.partial_bytes:
         # The kernel that combines them often shares its launch.
         time += LAUNCH_US / 2 + tally.most_parts / _PARTS_PER_US
     return Estimate(time, registers, blocks_per_sm)
 
 
+def _warps(schedule: Schedule) -> int:
+    return -(-schedule.threads // WARP)
+
+
 def _blocks_with(registers: int, schedule: Schedule, target: Target) -> int:
     """How many fit on an SM. Each of its schedulers has its own registers, which it hands out in eights."""
-    warps = -(-schedule.threads // WARP)
+    warps = _warps(schedule)
     schedulers = max(1, min(4, target.threads_per_block // WARP))
     resident_warps = schedulers * (target.registers_per_sm // schedulers // (-(-registers // 8) * 8 * WARP))
     return min(_MOST_BLOCKS_PER_SM, target.threads_per_sm // (warps * WARP), resident_warps // warps)
 
 
-def _run_time(tally: "_Tally", resident: int, target: Target) -> float:
+def _run_time(tally: "_Tally", resident: float, target: Target) -> float:
     """With this many blocks on each SM at a time."""
     schedule, blocks = tally.schedule, tally.extents.blocks
     sms = min(usable_sms(schedule, target), blocks)
     waves = max(1.0, blocks / (sms * resident))
     # The busiest SM sets the pace.
     blocks_on_sm = math.ceil(blocks / sms) if waves == 1 else blocks / sms
-    warps_on_sm = blocks_on_sm * -(-schedule.threads // WARP)
+    warps_on_sm = blocks_on_sm * _warps(schedule)
 
     rereads_miss = tally.loaded_bytes / waves > target.l2_bytes / 3
     dram_bytes = tally.dram_bytes + tally.partial_bytes + tally.reread_bytes * rereads_miss
@@ -150,23 +156,28 @@ def _run_time(tally: "_Tally", resident: int, target: Target) -> float:
     issue = warps_on_sm * tally.instructions / _ISSUED_PER_CYCLE / target.cycles_per_us
     cache = warps_on_sm * tally.cache_cycles / target.cycles_per_us
     dispatch = blocks_on_sm * _BLOCK_DISPATCH_CYCLES / target.cycles_per_us
-    lone_cycles = tally.instructions * _CYCLES_PER_LONE_INSTRUCTION + tally.linked * _CYCLES_PER_LINKED_INSTRUCTION
+    lone_cycles = tally.instructions * _CYCLES_PER_LONE_INSTRUCTION
     block_time = tally.waiting() + lone_cycles / target.cycles_per_us
     limits = (memory, issue, cache, dispatch, waves * block_time)
     time: float = sum(limit**_SMOOTHNESS for limit in limits) ** (1 / _SMOOTHNESS)
 
-    if (tally.demand.held or schedule.staged) and not schedule.prefetch:
-        # Between barriers a block either loads or computes, so only other blocks can overlap the two.
-        time += _UNOVERLAPPED * min(memory, issue) / min(resident, blocks_on_sm) ** _OVERLAP_POWER
+    steps = tally.extents.steps
+    if not schedule.prefetch:
+        # A block either loads or computes, so only other blocks overlap the two, until its warps drift apart.
+        may_drift = steps > 1 and not any(tally.barrier_times.values())
+        share = _UNOVERLAPPED_DRIFTING if may_drift else _UNOVERLAPPED
+        time += share * min(memory, issue) / min(resident, blocks_on_sm)
     time *= 1 + _CLUSTER_PENALTY * math.log2(schedule.cluster)
     if blocks > sms * resident / 2:
         time *= 1 + _FEW_WARPS_PENALTY * max(0.0, math.log2(target.threads_per_sm / 4 / (resident * schedule.threads)))
-    time *= 1 + _SHARED_ROW_PENALTY * schedule.keep_in_shared
-    if not tally.demand.folds:
-        # Many light threads stream better than a few heavy ones.
-        doublings = math.log2(max(1, math.prod(tiling.rep for tiling in schedule.tilings) / 2))
-        time += (_DEPTH_PENALTY * time + _BUSY_DEPTH_PENALTY * issue) * doublings
-    time *= 1 + _CODE_SIZE_PENALTY * tally.instructions / tally.extents.steps
+    time *= 1 + _SHARED_ROW_PENALTY * schedule.keep_in_shared + _PASS_PENALTY * (tally.passes - 1)
+    time *= 1 + _LOOP_PENALTY * (steps > 1)
+    if steps == 1:
+        time *= 1 + _ROWS_PENALTY * math.log2(math.prod(tiling.rep for tiling in schedule.tilings[1:]))
+    if waves > 1:
+        time *= 1 + _BLOCK_PENALTY * math.log2(max(1, schedule.threads / 128))
+    time += _KERNEL_START_US + _FIRST_FETCH_US * tally.instructions / steps
+    time *= 1 + _CODE_SIZE_PENALTY * tally.instructions / steps
     # The compiler may issue more loads at once than it has registers for, and spill them.
     time *= max(1.0, tally.streamed_words / (2 * _BATCH_REGISTERS))
     return time + (math.ceil(waves) - waves) * (block_time * _TAIL + time / waves * _IDLE_TAIL)
@@ -181,7 +192,9 @@ class _Tally:
         self.instructions = _SETUP_INSTRUCTIONS + _LOOP_INSTRUCTIONS * extents.steps
         self.cache_cycles = self.shared_bytes = 0.0
         self.dram_bytes = self.l2_bytes = self.loaded_bytes = self.reread_bytes = self.partial_bytes = 0.0
-        self.linked = self.loads = self.streamed_words = self.kept_words = self.resident_words = 0.0
+        self.loads = self.streamed_words = self.kept_words = self.resident_words = 0.0
+        self.shared_words = self.state_words = 0.0
+        """Of the loads that rows share, and of the folds' states."""
         self.most_parts = 0
         """The partial results that one cluster of the combining kernel will have to read."""
         self.barrier_times: dict[tuple[int, bool], float] = {}
@@ -223,13 +236,21 @@ class _Tally:
         words += _SHIFTED_ROW_REGISTERS * (self.schedule.align_to is not None)
         return _BASE_REGISTERS + _FOLD_REGISTERS * bool(self.demand.folds) + round(words)
 
+    def likely_registers(self) -> float:
+        """`registers` errs on the high side. This is a least-squares fit to ptxas's counts, good to about a fifth."""
+        in_flight = self._words_in_flight()
+        loaded = max(in_flight, self.kept_words) + self.shared_words
+        temporaries = math.sqrt(self.instructions / self.extents.steps)
+        return (
+            12 + 0.85 * loaded + 1.1 * in_flight * self.schedule.prefetch + 1.4 * self.state_words + 0.4 * temporaries
+        )
+
     def waiting(self) -> float:
         """The microseconds for which a block waits for memory and at barriers."""
         batches = max(1.0, self.streamed_words / max(self._words_in_flight(), 1), self.loads / _LOADS_IN_FLIGHT)
         round_trips = (1 if self.schedule.keep_in_shared else self.passes) * self.extents.steps * batches
-        exposed = 1 + _PREFETCHED_LATENCY * round_trips if self.schedule.prefetch else round_trips
         barriers = sum(self.barrier_times.values()) + _BARRIER_US * len(self.schedule.staged)
-        return _BLOCK_START_US + _MEMORY_LATENCY_US * exposed + barriers
+        return _BLOCK_START_US + _MEMORY_LATENCY_US * (round_trips + self.schedule.prefetch) + barriers
 
     def _compute(self, work: dict[Span, float]) -> None:
         extents = self.extents
@@ -249,7 +270,9 @@ class _Tally:
             if len(stream.span.groups) == len(self.schedule.tilings) and stream.span.lanes:
                 self.streamed_words += count * moved.words
                 self.loads += count * moved.loads
-            elif is_guarded or self.extents.trips(stream.span) < self.extents.steps:
+                continue
+            self.shared_words += count * moved.words
+            if is_guarded or self.extents.trips(stream.span) < self.extents.steps:
                 self.resident_words += count * moved.words
             else:
                 # What rows share is loaded as it is needed, unless a guard ties the load to its place.
@@ -272,9 +295,9 @@ class _Tally:
         is_masked = any(tilings[group].covered > self.demand.extents[group] for group in fold.folded)
         per_element = fold.combine * (1 + fold.is_scan) + is_masked / 2
         self.instructions += count * elements * extents.trips(fold.span) * per_element
-        self.linked += elements / results * extents.trips(fold.span) * (fold.combine - 1)
         outlasts_loop = not extents.serial.isdisjoint(fold.folded) and not fold.is_scan
         self.resident_words += count * results * fold.words if outlasts_loop or results > 1 else 0
+        self.state_words += count * results * fold.words
         self.streamed_words += count * elements * fold.words if fold.is_scan else 0
 
         times = 1 if outlasts_loop else extents.trips(fold.span)

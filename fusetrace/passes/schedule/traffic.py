@@ -11,27 +11,28 @@ from fusetrace.passes.schedule.demand import Demand, Span, Stream
 from fusetrace.passes.schedule.model import Schedule
 
 _SECTOR, _LINE = 32, 128
-_RUN_PENALTY_BYTES = 6.4
+_RUN_PENALTY_BYTES = 9.5
 """What each separate run of memory costs in DRAM, on top of its own length."""
-_NARROW_PENALTY = 0.012
+_NARROW_PENALTY = 0.011
 """The bandwidth lost for each further instruction that a vector's worth of bytes takes."""
-_PARTIAL_SECTOR_BYTES = 70.0
-_RAGGED_RUN_BYTES = 18.0
-"""What a stored run, and a loaded one, costs on top of that when it starts anywhere."""
+_PARTIAL_SECTOR_BYTES = 37.0
+_RAGGED_COLUMN_BYTES = 13.0
+"""What a stored run, and a transposed load's, costs on top of that when it starts anywhere."""
 _RAGGED_SECTORS = 0.71
 """The extra sectors that a run touches, on average, when it starts anywhere."""
-_SHORT_PIECE_PENALTY = 0.06
-_RAGGED_PIECE_PENALTY = 0.2
-_STRIDED_STORE_PENALTY = 0.6
+_SHORT_PIECE_PENALTY = 0.14
+_RAGGED_PIECE_PENALTY = 0.12
+_HALF_SECTOR_PENALTY = 0.4
+_STRIDED_STORE_PENALTY = 0.19
 """Shares of the bandwidth; see `_fragmentation`."""
 _SCATTERED_WASTE = 2.0
 _ATOMIC_WASTE = 4.0
 _L1_RESIDENT_BYTES = 64 * KIB
-_L1_MISS_RATE = 0.28
-_REQUEST_INSTRUCTIONS = 2.0
-_DIVISION_INSTRUCTIONS = 4.0
-_REALIGN_INSTRUCTIONS = 28.0
-_COPY_INSTRUCTIONS = 12.0
+_L1_MISS_RATE = 0.23
+_REQUEST_INSTRUCTIONS = 2.1
+_DIVISION_INSTRUCTIONS = 3.6
+_REALIGN_INSTRUCTIONS = 15.0
+_COPY_INSTRUCTIONS = 10.0
 
 
 class Extents:
@@ -127,8 +128,9 @@ def traffic(demand: Demand, extents: Extents, stream: Stream, *, is_staged: bool
     if stream.is_store and ragged and not request.is_dense:
         # A sector that two blocks each write a part of may have to be read first.
         overhead += _PARTIAL_SECTOR_BYTES / request.run_bytes
-    elif ragged and not request.is_dense:
-        overhead += _RAGGED_RUN_BYTES / request.run_bytes
+    elif ragged and stream.along and not request.is_dense:
+        # The rest of its sectors is read by a much later block.
+        overhead += _RAGGED_COLUMN_BYTES / request.run_bytes
     if not is_staged and stream.along is not None:
         overhead += _fragmentation(request, stream, extents.tilings[stream.along].lane, is_ragged=bool(ragged))
     overhead += _NARROW_PENALTY * (VECTOR_BITS / max(request.width * stream.bits, 8) - 1)
@@ -147,8 +149,14 @@ def traffic(demand: Demand, extents: Extents, stream: Stream, *, is_staged: bool
 def _fragmentation(request: _Request, stream: Stream, lanes: int, *, is_ragged: bool) -> float:
     """The bandwidth lost where several instructions, or several warps, share the sectors of one line."""
     loss = 0.0
-    if request.pieces > 2 and request.piece_bytes < _LINE and (stream.along or is_ragged):
-        loss += (_RAGGED_PIECE_PENALTY if is_ragged else _SHORT_PIECE_PENALTY) * math.log2(_LINE / request.piece_bytes)
+    if request.pieces > 2 and request.piece_bytes < _LINE:
+        shortness = math.log2(_LINE / request.piece_bytes)
+        if is_ragged:
+            loss += 0.0 if request.is_dense else _RAGGED_PIECE_PENALTY * shortness
+        elif stream.along:
+            loss += _SHORT_PIECE_PENALTY * shortness
+        elif stream.pitch != request.piece_bytes * 8 / stream.bits:
+            loss += _HALF_SECTOR_PENALTY * (stream.is_store and request.piece_bytes < _SECTOR)
     if stream.is_store and stream.bits >= 8:
         loss += _STRIDED_STORE_PENALTY * max(0.0, min(lanes, VECTOR_BITS // stream.bits) / request.width - 1)
     return loss
