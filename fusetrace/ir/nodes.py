@@ -121,9 +121,10 @@ class Reducer:
     """
 
     name: str
-    identities: tuple[Constant, ...]
-    body: Graph
-    ascending: Graph | None = None
+    # Reducers are hashed very often, and their names tell nearly all of them apart.
+    identities: tuple[Constant, ...] = field(hash=False)
+    body: Graph = field(hash=False)
+    ascending: Graph | None = field(default=None, hash=False)
     """A cheaper body, which may assume that the right tuple's last element is no less than the left's."""
 
     @property

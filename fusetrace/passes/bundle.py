@@ -156,7 +156,10 @@ class _Bundler:
             return Rejected(f"it must have {threads} threads, no cluster and no rows in shared memory")
         if (id(work), threads) not in self._resized:
             modest = modest_target(self.target)
-            self._resized[id(work), threads] = work, choose_schedule(work.contiguity, modest, threads=threads)
+            self._resized[id(work), threads] = (
+                work,
+                choose_schedule(work.contiguity, modest, threads=threads, quick=True),
+            )
             self._modest.add(id(self._resized[id(work), threads][1]))
         return self._resized[id(work), threads][1]
 

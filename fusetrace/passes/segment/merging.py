@@ -1,6 +1,6 @@
 """Merges a kernel with its neighbours for as long as that saves time."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 
 from fusetrace.ir.nodes import Fold, View
 from fusetrace.ir.program import Rejected
@@ -22,7 +22,7 @@ _MANY = 6
 _TINY_BYTES = 1 << 16
 _DOUBT = 1.02
 """Estimates are not exact, and a close call goes to the single kernel."""
-_MOST_REFINEMENT = 1.3
+_MOST_REFINEMENT = 1.15
 """A full search seldom finds a schedule that is more than this much faster than a quick one's."""
 
 
@@ -31,6 +31,8 @@ class Merger:
         self.drafter, self.units, self.nodes = drafter, drafter.units, drafter.costing.nodes
         self._readers: dict[int, list[Unit]] = defaultdict(list)
         self._postponed: list[Unit] = []
+        self._refusals: Counter[Unit] = Counter()
+        """How often the analysis of a merge with each large kernel came to nothing."""
 
     def grow(self, unit: Unit, *, may_postpone: bool = True) -> None:
         """Merge greedily, taking first the neighbours that share the most bytes, and then settle the result.
@@ -144,7 +146,11 @@ class Merger:
             apart = apart * _DOUBT + LAUNCH_US / rivals
         elif self._is_dwarfed_reduction(firsts[0], last) or self._is_dwarfed_reduction(last, firsts[0]):
             return Rejected("one is a tiny reduction, which later work of the other may need")
+        largest = max(members, key=_size)
+        if self._refusals[largest] >= _MOST_REFUSALS:
+            return Rejected("the larger of them has already refused many others")
         merged = self.drafter.draft(frozenset().union(*(member.draft.anchors for member in members)), members)
+        self._refusals[largest] += isinstance(merged, Rejected) and _size(largest) >= _LARGE_NODES
         if isinstance(merged, Draft) and firsts[0] not in last.producers and not _reads_less(merged, members):
             return Rejected("they read different parts of what they share")
         if isinstance(merged, Draft) and apart <= merged.microseconds < apart * _MOST_REFINEMENT:
