@@ -19,7 +19,7 @@ LAUNCH_US = 2.0
 # Throughput
 _SMOOTHNESS = 3.0
 _L2_SPEEDUP = 2.7
-_LONE_SM_SPEEDUP = 2.8
+_LONE_SM_SPEEDUP = 2.6
 """How much more than its share of the bandwidth an SM gets while others are idle."""
 _ISSUED_PER_CYCLE = 4.0
 _BLOCK_DISPATCH_CYCLES = 33.0
@@ -30,47 +30,50 @@ _PARTS_PER_US = 4e4
 """The partial results that one cluster combines."""
 
 # Latency
-_KERNEL_START_US = 0.81
-_FIRST_FETCH_US = 0.001
+_KERNEL_START_US = 1.2
+_FIRST_FETCH_US = 0.00047
 """For each instruction of a kernel, which is not in any cache at first."""
-_BLOCK_START_US = 0.033
-_MEMORY_LATENCY_US = 0.52
-_LOADS_IN_FLIGHT = 46.0
+_BLOCK_START_US = 0.028
+_MEMORY_LATENCY_US = 0.55
+_LOADS_IN_FLIGHT = 53.0
 """Beyond this many in a thread, the compiler waits for some before it issues the rest."""
-_BARRIER_US = 0.021
-_CLUSTER_BARRIER_US = 0.94
-_SHARED_READ_US = 0.0049
-_CYCLES_PER_LONE_INSTRUCTION = 2.0
+_BARRIER_US = 0.018
+_CLUSTER_BARRIER_US = 1.0
+_SHARED_READ_US = 0.0044
+_CYCLES_PER_LONE_INSTRUCTION = 0.97
 
 # Losses, as shares of the time
-_UNOVERLAPPED, _UNOVERLAPPED_DRIFTING = 0.46, 0.38
-"""Of the lesser of memory and instruction time, where an SM has one block and that does not prefetch."""
-_BLOCK_PENALTY = 0.013
-"""For each doubling of a block past 128 threads, since its place is free only when all of it has finished."""
-_CLUSTER_PENALTY = 0.04
+_UNOVERLAPPED, _UNOVERLAPPED_PREFETCHING = 0.63, 0.057
+"""Of the lesser of memory and instruction time, where an SM has one block."""
+_SCALAR_BLOCK_PENALTY = 0.042
+"""For each doubling of a block without vectors, past 128 threads."""
+_CLUSTER_PENALTY = 0.056
 """For each doubling of a cluster, whose blocks all wait for the slowest."""
-_SHARED_ROW_PENALTY = 0.047
-_PASS_PENALTY = 0.045
-_LOOP_PENALTY = 0.013
-_FEW_WARPS_PENALTY = 0.026
+_SHARED_ROW_PENALTY = 0.063
+_PASS_PENALTY = 0.04
+_LOOP_PENALTY = 0.046
+_FEW_WARPS_PENALTY = 0.018
 """For each halving of occupancy below a quarter."""
-_ROWS_PENALTY = 0.0052
+_ROWS_PENALTY, _SHIFTED_ROWS_PENALTY = 0.0063, 0.06
 """For each doubling of the rows that a thread holds."""
-_CODE_SIZE_PENALTY = 2.2e-06
+_HEAVY_SHIFT_PENALTY, _HEAVY_TILE_PENALTY = 0.19, 0.083
+"""For each doubling of the registers past `_LIGHT_REGISTERS`, with shifted rows and with staging."""
+_CODE_SIZE_PENALTY = 2.4e-06
 """For each unrolled instruction. It also keeps compile times short."""
-_TAIL, _IDLE_TAIL = 0.44, 0.02
+_TAIL, _IDLE_TAIL = 0.64, 0.013
 """For a last wave that is nearly empty: of one block's time, and of one wave's."""
 
 # Instructions and registers of one thread
-_SETUP_INSTRUCTIONS = 9.3
-_LOOP_INSTRUCTIONS = 13.0
-_SHIFTED_ROW_INSTRUCTIONS = 110.0
+_SETUP_INSTRUCTIONS = 8.0
+_LOOP_INSTRUCTIONS = 21.0
+_SHIFTED_ROW_INSTRUCTIONS = 20.0
 _BASE_REGISTERS = 22
 _FOLD_REGISTERS = 8
 _SHIFTED_ROW_REGISTERS = 6
 _GUARD_REGISTERS = 0.8
 """For each vector of a row that is masked."""
 _BATCH_REGISTERS = 64
+_LIGHT_REGISTERS = 64
 _ROUNDED_OFF_BLOCKS = 0.46
 """What an SM loses, on average, by holding only whole blocks."""
 _MOST_REGISTERS = 232
@@ -161,26 +164,40 @@ def _run_time(tally: "_Tally", resident: float, target: Target) -> float:
     limits = (memory, issue, cache, dispatch, waves * block_time)
     time: float = sum(limit**_SMOOTHNESS for limit in limits) ** (1 / _SMOOTHNESS)
 
-    steps = tally.extents.steps
-    if not schedule.prefetch:
-        # A block either loads or computes, so only other blocks overlap the two, until its warps drift apart.
-        may_drift = steps > 1 and not any(tally.barrier_times.values())
-        share = _UNOVERLAPPED_DRIFTING if may_drift else _UNOVERLAPPED
-        time += share * min(memory, issue) / min(resident, blocks_on_sm)
-    time *= 1 + _CLUSTER_PENALTY * math.log2(schedule.cluster)
+    # A block either loads or computes, so it is mostly other blocks that overlap the two.
+    unoverlapped = _UNOVERLAPPED_PREFETCHING if schedule.prefetch else _UNOVERLAPPED
+    time += unoverlapped * min(memory, issue) / min(resident, blocks_on_sm)
+    time *= _slowdown(tally)
     if blocks > sms * resident / 2:
-        time *= 1 + _FEW_WARPS_PENALTY * max(0.0, math.log2(target.threads_per_sm / 4 / (resident * schedule.threads)))
-    time *= 1 + _SHARED_ROW_PENALTY * schedule.keep_in_shared + _PASS_PENALTY * (tally.passes - 1)
-    time *= 1 + _LOOP_PENALTY * (steps > 1)
-    if steps == 1:
-        time *= 1 + _ROWS_PENALTY * math.log2(math.prod(tiling.rep for tiling in schedule.tilings[1:]))
-    if waves > 1:
-        time *= 1 + _BLOCK_PENALTY * math.log2(max(1, schedule.threads / 128))
-    time += _KERNEL_START_US + _FIRST_FETCH_US * tally.instructions / steps
-    time *= 1 + _CODE_SIZE_PENALTY * tally.instructions / steps
-    # The compiler may issue more loads at once than it has registers for, and spill them.
-    time *= max(1.0, tally.streamed_words / (2 * _BATCH_REGISTERS))
+        time *= 1 + _FEW_WARPS_PENALTY * _doublings(target.threads_per_sm / 4 / (resident * schedule.threads))
+    time += _KERNEL_START_US + _FIRST_FETCH_US * tally.instructions / tally.extents.steps
     return time + (math.ceil(waves) - waves) * (block_time * _TAIL + time / waves * _IDLE_TAIL)
+
+
+def _slowdown(tally: "_Tally") -> float:
+    """What measurements show that a kind of schedule loses, beyond the limits that are modelled."""
+    schedule, is_looping = tally.schedule, tally.extents.steps > 1
+    rows = math.prod(tiling.rep for tiling in schedule.tilings[1:])
+    heaviness = _doublings(tally.likely_registers() / _LIGHT_REGISTERS)
+    is_scalar = all(tiling.lane == 1 for tiling in schedule.tilings[:1])
+    losses = (
+        _CLUSTER_PENALTY * _doublings(schedule.cluster),
+        _SHARED_ROW_PENALTY * schedule.keep_in_shared,
+        _PASS_PENALTY * (tally.passes - 1),
+        _LOOP_PENALTY * is_looping / (1 + _doublings(schedule.threads / 128)),
+        _ROWS_PENALTY * _doublings(rows) * (not is_looping),
+        _SCALAR_BLOCK_PENALTY * _doublings(schedule.threads / 128) * is_scalar,
+        (_HEAVY_SHIFT_PENALTY * heaviness + _SHIFTED_ROWS_PENALTY * _doublings(rows)) * (schedule.align_to is not None),
+        _HEAVY_TILE_PENALTY * heaviness * bool(schedule.staged),
+        _CODE_SIZE_PENALTY * tally.instructions / tally.extents.steps,
+        # The compiler may spill loads that it has no registers for.
+        max(0.0, tally.streamed_words / (2 * _BATCH_REGISTERS) - 1),
+    )
+    return math.prod(1 + loss for loss in losses)
+
+
+def _doublings(ratio: float) -> float:
+    return math.log2(max(1.0, ratio))
 
 
 class _Tally:

@@ -11,26 +11,28 @@ from fusetrace.passes.schedule.demand import Demand, Span, Stream
 from fusetrace.passes.schedule.model import Schedule
 
 _SECTOR, _LINE = 32, 128
-_RUN_PENALTY_BYTES = 9.5
+_RUN_PENALTY_BYTES = 3.1
 """What each separate run of memory costs in DRAM, on top of its own length."""
-_NARROW_PENALTY = 0.011
+_NARROW_PENALTY = 0.016
 """The bandwidth lost for each further instruction that a vector's worth of bytes takes."""
-_PARTIAL_SECTOR_BYTES = 37.0
-_RAGGED_COLUMN_BYTES = 13.0
+_PARTIAL_SECTOR_BYTES = 51.0
+_RAGGED_COLUMN_BYTES = 7.3
 """What a stored run, and a transposed load's, costs on top of that when it starts anywhere."""
 _RAGGED_SECTORS = 0.71
 """The extra sectors that a run touches, on average, when it starts anywhere."""
-_SHORT_PIECE_PENALTY = 0.14
-_RAGGED_PIECE_PENALTY = 0.12
-_HALF_SECTOR_PENALTY = 0.4
-_STRIDED_STORE_PENALTY = 0.19
+_SHORT_PIECE_PENALTY = 0.17
+_RAGGED_PIECE_PENALTY = 0.15
+_SHIFTED_PIECE_PENALTY = 0.073
+_SHORT_COPY_PENALTY = 0.21
+_HALF_SECTOR_PENALTY = 0.43
+_STRIDED_STORE_PENALTY = 0.24
 """Shares of the bandwidth; see `_fragmentation`."""
 _SCATTERED_WASTE = 2.0
 _ATOMIC_WASTE = 4.0
 _L1_RESIDENT_BYTES = 64 * KIB
-_L1_MISS_RATE = 0.23
-_REQUEST_INSTRUCTIONS = 2.1
-_DIVISION_INSTRUCTIONS = 3.6
+_L1_MISS_RATE = 0.16
+_REQUEST_INSTRUCTIONS = 1.5
+_DIVISION_INSTRUCTIONS = 4.2
 _REALIGN_INSTRUCTIONS = 15.0
 _COPY_INSTRUCTIONS = 10.0
 
@@ -131,9 +133,12 @@ def traffic(demand: Demand, extents: Extents, stream: Stream, *, is_staged: bool
     elif ragged and stream.along and not request.is_dense:
         # The rest of its sectors is read by a much later block.
         overhead += _RAGGED_COLUMN_BYTES / request.run_bytes
-    if not is_staged and stream.along is not None:
-        overhead += _fragmentation(request, stream, extents.tilings[stream.along].lane, is_ragged=bool(ragged))
-    overhead += _NARROW_PENALTY * (VECTOR_BITS / max(request.width * stream.bits, 8) - 1)
+    if is_staged and stream.along and not request.is_dense:
+        overhead += _SHORT_COPY_PENALTY * _shortness(request)
+    elif not is_staged and stream.along is not None:
+        overhead += _fragmentation(request, stream, extents.schedule, is_ragged=bool(ragged))
+    if stream.is_store or not (request.is_dense and is_staged):
+        overhead += _NARROW_PENALTY * (VECTOR_BITS / max(request.width * stream.bits, 8) - 1)
     words = 0.0 if stream.is_store else per_step * max(1.0, request.width * size / 4)
     return Traffic(
         instructions,
@@ -146,17 +151,22 @@ def traffic(demand: Demand, extents: Extents, stream: Stream, *, is_staged: bool
     )
 
 
-def _fragmentation(request: _Request, stream: Stream, lanes: int, *, is_ragged: bool) -> float:
+def _shortness(request: _Request) -> float:
+    """How often a line must be halved to be as short as the pieces."""
+    return max(0.0, math.log2(_LINE / request.piece_bytes))
+
+
+def _fragmentation(request: _Request, stream: Stream, schedule: Schedule, *, is_ragged: bool) -> float:
     """The bandwidth lost where several instructions, or several warps, share the sectors of one line."""
-    loss = 0.0
-    if request.pieces > 2 and request.piece_bytes < _LINE:
-        shortness = math.log2(_LINE / request.piece_bytes)
-        if is_ragged:
-            loss += 0.0 if request.is_dense else _RAGGED_PIECE_PENALTY * shortness
-        elif stream.along:
-            loss += _SHORT_PIECE_PENALTY * shortness
-        elif stream.pitch != request.piece_bytes * 8 / stream.bits:
-            loss += _HALF_SECTOR_PENALTY * (stream.is_store and request.piece_bytes < _SECTOR)
+    loss, lanes = 0.0, schedule.tilings[stream.along or 0].lane
+    if is_ragged and request.is_dense and request.pieces > 1 and schedule.align_to is not None:
+        loss += _SHIFTED_PIECE_PENALTY * max(0.0, math.log2(4 * _LINE / request.piece_bytes)) ** 2 * stream.is_store
+    elif is_ragged and request.pieces > 2 and not request.is_dense:
+        loss += _RAGGED_PIECE_PENALTY * _shortness(request)
+    elif not is_ragged and request.pieces > 2 and stream.along:
+        loss += _SHORT_PIECE_PENALTY * _shortness(request)
+    elif not is_ragged and request.pieces > 2 and stream.is_store and request.piece_bytes < _SECTOR:
+        loss += _HALF_SECTOR_PENALTY * (stream.pitch != request.piece_bytes * 8 / stream.bits)
     if stream.is_store and stream.bits >= 8:
         loss += _STRIDED_STORE_PENALTY * max(0.0, min(lanes, VECTOR_BITS // stream.bits) / request.width - 1)
     return loss
