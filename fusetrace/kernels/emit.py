@@ -28,6 +28,8 @@ _PRELUDE: Mapping[str, str] = MappingProxyType(
 )
 _NAMED_OPS = 3
 _LARGEST_SMALL_BLOCK = 256
+_SMALLEST_BOUND_BLOCK = 64
+"""An SM may not take as many smaller blocks as its threads allow."""
 
 
 def emit(program: Program[Routine], target: Target) -> Plan:
@@ -108,14 +110,22 @@ def _kernel(routines: Sequence[Routine], shares_output: bool, target: Target) ->
 def _launch_bounds(routines: Sequence[Routine], threads: int, target: Target) -> str:
     """Unaided, ptxas weighs registers against occupancy well, but may spill to fit one more block on an SM.
 
-    That is wasted on a large block, and on a grid that has no second block for any SM.
+    That is wasted on a large block. And a grid that is meant to be resident all at once needs no more than that,
+    but takes twice as long with less.
     """
     sections = [routine.addressed.scheduled for routine in routines]
     wanted = threads * max(section.registers for section in sections)
+    per_sm = -(-sum(section.schedule.blocks for section in sections) // target.sm_count)
+    fits = per_sm * wanted <= target.registers_per_sm and per_sm * threads <= target.threads_per_sm // 2
+    if (per_sm == 1 or (fits and threads >= _SMALLEST_BOUND_BLOCK)) and not any(map(_grid_may_grow, routines)):
+        return f"__launch_bounds__({threads}, {per_sm})"
     is_large = threads > _LARGEST_SMALL_BLOCK and 2 * wanted > target.registers_per_sm
-    may_grow = any(routine.addressed.loops.size for routine in routines)
-    is_sparse = sum(section.schedule.blocks for section in sections) <= target.sm_count and not may_grow
-    return f"__launch_bounds__({threads}{', 1' * (is_large or is_sparse)})"
+    return f"__launch_bounds__({threads}{', 1' * is_large})"
+
+
+def _grid_may_grow(routine: Routine) -> bool:
+    loops = routine.addressed.loops
+    return loops.size is not None and loops.schedule.tilings[loops.size.tiling].step == 1
 
 
 def _name(sections: Sequence[Section]) -> str:

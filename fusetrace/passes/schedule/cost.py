@@ -14,7 +14,8 @@ from fusetrace.passes.schedule.keep import Keep
 from fusetrace.passes.schedule.model import Schedule, spread
 from fusetrace.passes.schedule.traffic import Extents, traffic
 
-LAUNCH_US = 2.0
+LAUNCH_US = 1.1
+"""The gap between two kernels. Their estimates include the time to start."""
 
 # Throughput
 _SMOOTHNESS = 3.0
@@ -30,7 +31,7 @@ _PARTS_PER_US = 4e4
 """The partial results that one cluster combines."""
 
 # Latency
-_KERNEL_START_US = 1.2
+_KERNEL_START_US = 0.6
 _FIRST_FETCH_US = 0.00047
 """For each instruction of a kernel, which is not in any cache at first."""
 _BLOCK_START_US = 0.028
@@ -49,6 +50,8 @@ _SCALAR_BLOCK_PENALTY = 0.042
 """For each doubling of a block without vectors, past 128 threads."""
 _CLUSTER_PENALTY = 0.056
 """For each doubling of a cluster, whose blocks all wait for the slowest."""
+_PARTIAL_WARP_PENALTY = 0.02
+"""This one is not fitted: it settles near ties."""
 _SHARED_ROW_PENALTY = 0.063
 _PASS_PENALTY = 0.04
 _LOOP_PENALTY = 0.046
@@ -126,7 +129,7 @@ def estimate(
     time = _run_time(tally, max(resident, blocks_per_sm) if is_one_wave else resident, target)
     if tally.partial_bytes:
         # The kernel that combines them often shares its launch.
-        time += LAUNCH_US / 2 + tally.most_parts / _PARTS_PER_US
+        time += LAUNCH_US + tally.most_parts / _PARTS_PER_US
     return Estimate(time, registers, blocks_per_sm)
 
 
@@ -182,6 +185,7 @@ def _slowdown(tally: "_Tally") -> float:
     is_scalar = all(tiling.lane == 1 for tiling in schedule.tilings[:1])
     losses = (
         _CLUSTER_PENALTY * _doublings(schedule.cluster),
+        _PARTIAL_WARP_PENALTY * (schedule.threads % WARP > 0),
         _SHARED_ROW_PENALTY * schedule.keep_in_shared,
         _PASS_PENALTY * (tally.passes - 1),
         _LOOP_PENALTY * is_looping / (1 + _doublings(schedule.threads / 128)),
