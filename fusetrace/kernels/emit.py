@@ -28,6 +28,8 @@ _PRELUDE: Mapping[str, str] = MappingProxyType(
 )
 _NAMED_OPS = 3
 _LARGEST_SMALL_BLOCK = 256
+_USUAL_LIMIT = 128
+"""ptxas keeps to this many registers where it can, and does so with fewer spills than when it is told to."""
 _SMALLEST_BOUND_BLOCK = 64
 """An SM may not take as many smaller blocks as its threads allow."""
 
@@ -117,7 +119,8 @@ def _launch_bounds(routines: Sequence[Routine], threads: int, target: Target) ->
     wanted = threads * max(section.registers for section in sections)
     per_sm = -(-sum(section.schedule.blocks for section in sections) // target.sm_count)
     fits = per_sm * wanted <= target.registers_per_sm and per_sm * threads <= target.threads_per_sm // 2
-    if (per_sm == 1 or (fits and threads >= _SMALLEST_BOUND_BLOCK)) and not any(map(_grid_may_grow, routines)):
+    needs_telling = threads >= _SMALLEST_BOUND_BLOCK and per_sm * threads * _USUAL_LIMIT != target.registers_per_sm
+    if (per_sm == 1 or (fits and needs_telling)) and not any(map(_grid_may_grow, routines)):
         return f"__launch_bounds__({threads}, {per_sm})"
     is_large = threads > _LARGEST_SMALL_BLOCK and 2 * wanted > target.registers_per_sm
     return f"__launch_bounds__({threads}{', 1' * is_large})"

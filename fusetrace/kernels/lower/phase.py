@@ -252,9 +252,10 @@ class Phases:
         if work.saved or not folds or len(folds) + len(stores) < len(work.sinks):
             return {}
         exits = {}
+        conditions = [*(fold.guards for fold in folds), *(store.guards for store in stores)]
         for guard in folds[0].guards:
             var = next((var for var in reversed(level) if var in guard.index.variables), None)
-            if var is None or not is_piece(var, "rep") or not all(guard in each.guards for each in (*folds, *stores)):
+            if var is None or not is_piece(var, "rep") or not all(guard in guards for guards in conditions):
                 continue
             if guard.index.low >= guard.start and (guard.index.stride(var) or 0) > 0:
                 exits[guard] = level.index(var) + 1

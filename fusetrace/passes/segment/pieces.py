@@ -1,5 +1,6 @@
 """A final concatenation as one segment for each piece, all writing to one buffer in one launch."""
 
+from collections import Counter
 from dataclasses import replace
 
 from fusetrace.ir.nodes import Concat, Graph, Input, Unwritten
@@ -16,6 +17,8 @@ from fusetrace.passes.segment.units import Draft
 
 _WORTH_TRYING = 1.15
 """How far from the speed of memory the single section must be, which selects among all pieces at every element."""
+_LATENCY_US = 1.5
+"""What even the smallest kernel takes."""
 
 
 def piecewise(costing: Costing, draft: Draft) -> tuple[Segment[Graph], ...]:
@@ -23,7 +26,7 @@ def piecewise(costing: Costing, draft: Draft) -> tuple[Segment[Graph], ...]:
     output = draft.cutout.outputs[0]
     concat = costing.nodes[output]
     floor = draft.scheduled.contiguity.footprint(Access) / costing.target.bytes_per_us
-    if not isinstance(concat, Concat) or draft.scheduled.microseconds < _WORTH_TRYING * floor + 1:
+    if not isinstance(concat, Concat) or draft.scheduled.microseconds < _WORTH_TRYING * floor + _LATENCY_US:
         return ()
     # Each piece gets whole blocks, of perhaps one element for each thread.
     if concat.size // common_block_size(costing.target) > MOST_BLOCKS // 2:
@@ -38,6 +41,11 @@ def piecewise(costing: Costing, draft: Draft) -> tuple[Segment[Graph], ...]:
         time += _busy_time(body, costing.target)
         segments.append(Segment(inputs, (output,), body))
         start += alone.shape[concat.axis]
+    # What another piece has read comes from L2, in about half the time.
+    readers = Counter(node_id for segment in segments for node_id in segment.inputs)
+    sizes = {node_id: min(costing.nodes[node_id].nbytes, concat.nbytes // len(segments)) for node_id in readers}
+    if sum(sizes.values()) < costing.target.l2_bytes / 2:
+        time -= sum((readers[each] - 1) * size for each, size in sizes.items()) / costing.target.bytes_per_us / 2
     fits = sum(len(segment.inputs) for segment in segments) < costing.target.buffers_per_launch
     return tuple(segments) if fits and time < draft.scheduled.microseconds else ()
 
@@ -62,4 +70,4 @@ def _busy_time(body: Graph, target: Target) -> float:
         return float("inf")
     contiguity = analyse_contiguity(analyse_broadcast(section))
     scheduled = choose_schedule(contiguity, modest_target(target), threads=common_block_size(target))
-    return float("inf") if isinstance(scheduled, Rejected) else max(scheduled.microseconds - 1, 0.01)
+    return float("inf") if isinstance(scheduled, Rejected) else max(scheduled.microseconds - _LATENCY_US, 0.01)
