@@ -236,3 +236,23 @@ def test_a_checkpoint_is_not_merged_back_into_the_forward_pass():
     texts = [jit(jax.grad(loss)).lower(x, x).as_text() for jit in (ft.jit, jax.jit)]
     assert texts[0].count("optimization_barrier") == texts[1].count("optimization_barrier") == 1
     check(jax.grad(loss), x, x)
+
+
+def above_the_third(x):
+    scores = jax.nn.softmax(x * 0.3)
+    return (scores * (scores >= lax.top_k(scores, 3)[0][:, -1:])).sum()
+
+
+SELECTIONS = {
+    "a maximum of probabilities": lambda x: jax.nn.softmax(x * np.linspace(1, 3, 24, dtype=np.float32)).max(0).sum(),
+    "a minimum of a shared product": lambda x: (np.float32(0.3) - x * x).min(0).sum() + 1e-3 * (x * x).sum(),
+    "a threshold from top_k": above_the_third,
+    "a softmax of huge logits": lambda x: jax.nn.logsumexp(x * 3.3e10, axis=1).sum(),
+}
+
+
+@pytest.mark.parametrize("name", SELECTIONS)
+def test_the_backward_pass_recomputes_the_bits_that_the_forward_pass_selected(name, rng):
+    x = jnp.asarray(rng.standard_normal((600, 24)), jnp.float32)
+    ours, expected = jax.grad(jit(SELECTIONS[name]))(x), jax.grad(SELECTIONS[name])(x)
+    assert jnp.linalg.norm(ours - expected) < 1e-5 * jnp.linalg.norm(expected)

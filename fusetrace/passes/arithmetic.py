@@ -3,8 +3,8 @@
 import numpy as np
 
 from fusetrace.ir.builder import Builder
-from fusetrace.ir.dtypes import BF16, F16, F32, F64
-from fusetrace.ir.nodes import Concat, Constant, Gather, Graph, Map, Node, Pad, Reduce, View
+from fusetrace.ir.dtypes import BF16, BOOL, F16, F32, F64
+from fusetrace.ir.nodes import Call, Concat, Constant, Fold, Gather, Graph, Map, Node, Pad, Reduce, Scatter, View
 from fusetrace.ir.ops import OPS
 from fusetrace.ir.target import Target
 from fusetrace.passes.simplify import rewrite
@@ -21,8 +21,8 @@ def choose_arithmetic(graph: Graph, target: Target) -> Graph:
     Float32 values that only ever reach a 16-bit result use functions that are good to a few float32 ulps.
     """
     users = graph.users()
-    outputs = set(graph.outputs)
-    coarse = _only_seen_coarsely(graph, users, outputs)
+    exact = set(graph.outputs) | _must_be_repeatable(graph)
+    coarse = _only_seen_coarsely(graph, users, exact)
     lone_products: set[int] = set()
 
     def rule(builder: Builder, old_id: int, node: Node) -> int:
@@ -32,7 +32,7 @@ def choose_arithmetic(graph: Graph, target: Target) -> Graph:
             wide = [builder.convert(operand, F32) for operand in node.operands]
             return builder.convert(_approximate(builder, node.op, wide), BF16)
         if node.dtype == F32 and node.op in _APPROXIMATIONS:
-            if old_id in coarse or _is_summed_weight(graph, old_id, users, coarse, outputs):
+            if old_id in coarse or _is_summed_weight(graph, old_id, users, coarse, exact):
                 return _approximate(builder, node.op, list(node.operands))
             if node.op == "div" and _is_shared(builder[node.operands[1]]):
                 return _divide_exactly(builder, *node.operands)
@@ -41,18 +41,53 @@ def choose_arithmetic(graph: Graph, target: Target) -> Graph:
                 product = builder[node.operands[side]]
                 if old_operand in lone_products and isinstance(product, Map) and product.op == "mul":
                     return _contract(builder, node, side)
-        if node.op == "mul" and len(users[old_id]) == 1 and old_id not in outputs:
+        if node.op == "mul" and len(users[old_id]) == 1 and old_id not in exact:
             lone_products.add(old_id)
         return builder.add(node)
 
     return rewrite(graph, rule)
 
 
-def _only_seen_coarsely(graph: Graph, users: list[list[int]], outputs: set[int]) -> set[int]:
+def _must_be_repeatable(graph: Graph) -> set[int]:
+    """The nodes whose bits must not depend on what else uses them.
+
+    A backward pass is another graph, which computes values again and meets them with a maximum or a threshold that the
+    forward pass saved. One bit of difference would fail `x == max(x)`, and could make `exp(x - max(x))` overflow.
+    """
+    repeatable: set[int] = set()
+    for node_id in reversed(range(len(graph.nodes))):
+        node = graph[node_id]
+        is_recomputed = node_id in repeatable and isinstance(node, Map | View | Pad | Concat | Gather)
+        if is_recomputed or _selects_by_order(node) or _meets_a_selection(graph, node):
+            repeatable.update(node.operands)
+    return repeatable
+
+
+def _selects_by_order(node: Node) -> bool:
+    match node:
+        case Fold():
+            return node.reducer.name not in ("add", "mul", "moments")
+        case Scatter(combiner=Graph(nodes=nodes)):
+            return any(isinstance(each, Map) and each.op in ("max", "min") for each in nodes)
+    return isinstance(node, Call) and node.primitive in ("sort", "top_k", "approx_top_k")
+
+
+def _meets_a_selection(graph: Graph, node: Node) -> bool:
+    """Whether it may, as a comparison of two computed floats or as `exp(a - b)`."""
+    if not isinstance(node, Map):
+        return False
+    operands = [graph[operand] for operand in node.operands]
+    if node.op == "exp":
+        return isinstance(operands[0], Map) and operands[0].op == "sub"
+    is_comparison = node.dtype == BOOL and len(operands) == 2
+    return is_comparison and all(each.dtype.is_float and not isinstance(each, Constant) for each in operands)
+
+
+def _only_seen_coarsely(graph: Graph, users: list[list[int]], exact: set[int]) -> set[int]:
     """The float32 nodes from which every path leads smoothly to a rounding to 16 bits."""
     coarse: set[int] = set()
     for node_id in reversed(range(len(graph.nodes))):
-        is_internal = graph[node_id].dtype == F32 and node_id not in outputs
+        is_internal = graph[node_id].dtype == F32 and node_id not in exact
         if is_internal and all(_hides_error(graph[user], user in coarse) for user in users[node_id]):
             coarse.add(node_id)
     return coarse
@@ -69,7 +104,7 @@ def _hides_error(user: Node, is_coarse: bool) -> bool:
     return is_coarse and isinstance(user, View | Pad | Concat | Gather)
 
 
-def _is_summed_weight(graph: Graph, node_id: int, users: list[list[int]], coarse: set[int], outputs: set[int]) -> bool:
+def _is_summed_weight(graph: Graph, node_id: int, users: list[list[int]], coarse: set[int], exact: set[int]) -> bool:
     """Whether this is `exp(x - maximum)`, and is only summed or seen coarsely.
 
     The error of `fast_exp` grows with the distance below the maximum, where the terms are too small to count.
@@ -89,7 +124,7 @@ def _is_summed_weight(graph: Graph, node_id: int, users: list[list[int]], coarse
         return isinstance(user, Reduce) and user.reducer.name == "add" and user.axes == highest.axes
 
     harmless = (sums_rows(graph[user]) or _hides_error(graph[user], user in coarse) for user in users[node_id])
-    return node_id not in outputs and all(harmless)
+    return node_id not in exact and all(harmless)
 
 
 def _is_shared(divisor: Node) -> bool:
