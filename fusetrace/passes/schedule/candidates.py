@@ -14,7 +14,7 @@ from typing import NamedTuple
 from fusetrace.ir.target import WARP, Target
 from fusetrace.passes.contiguity import VECTOR_BITS
 from fusetrace.passes.schedule.demand import Demand, Groups
-from fusetrace.passes.schedule.groups import heavy_walks, natural_lanes
+from fusetrace.passes.schedule.groups import SHORT_RUN, heavy_walks, natural_lanes
 from fusetrace.passes.schedule.legality import row_start
 from fusetrace.passes.schedule.model import Schedule, Tiling
 
@@ -186,6 +186,8 @@ class _Tiler:
             return [self._tiling(group, count, ceil_div(vectors, count)) for count in sorted(counts)]
         if group > 0 and self.setting.lanes[group] == 1 and not self.setting.is_staged:
             counts = {1} if self.held | self.summed else {1, min(whole, 8), min(whole, 32)}
+            if group == 1 and 0 in self.held | self.summed and self.vectors[0] * self.setting.lanes[0] <= SHORT_RUN:
+                counts = {min(whole, count) for count in (2, 4, 8)}
             return [self._tiling(group, count, 1) for count in sorted(counts)]
         counts = {min(whole, count, self.target.threads_per_block) for count in (8, 16, 32, 128, 256)}
         if self.held:

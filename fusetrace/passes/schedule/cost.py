@@ -12,7 +12,7 @@ from fusetrace.ir.target import KIB, WARP, Target
 from fusetrace.passes.schedule.demand import Demand, FoldDemand, Span
 from fusetrace.passes.schedule.keep import Keep
 from fusetrace.passes.schedule.model import Schedule, spread
-from fusetrace.passes.schedule.traffic import Extents, traffic
+from fusetrace.passes.schedule.traffic import Extents, evicted_bytes, traffic
 
 LAUNCH_US = 1.1
 """The gap between two kernels. Their estimates include the time to start."""
@@ -156,6 +156,7 @@ def _run_time(tally: "_Tally", resident: float, target: Target) -> float:
 
     rereads_miss = tally.loaded_bytes / waves > target.l2_bytes / 3
     dram_bytes = tally.dram_bytes + tally.partial_bytes + tally.reread_bytes * rereads_miss
+    dram_bytes += evicted_bytes(tally.demand, schedule, target.l2_bytes)
     l2_bytes = tally.l2_bytes + tally.partial_bytes + tally.reread_bytes
     sm_bytes = l2_bytes * blocks_on_sm / blocks * target.sm_count / _LONE_SM_SPEEDUP
     memory = max(dram_bytes, l2_bytes / _L2_SPEEDUP, sm_bytes) / target.bytes_per_us

@@ -16,6 +16,9 @@ from fusetrace.passes.schedule.model import open_totals
 Groups = tuple[tuple[Var, ...], ...]
 """The axes of each tiling."""
 
+LARGE_TABLE_BYTES = 1 << 20
+"""A smaller array that is read again and again stays in L2, whatever else streams through."""
+
 
 @dataclass(frozen=True)
 class Span:
@@ -49,6 +52,8 @@ class Stream:
     divisions: int
     """How many `//` and `%` its address needs."""
     can_stage: bool
+    ignored: tuple[tuple[int, int, int], ...]
+    """For a large load, each axis along which it is read again: its group, its stride there, and its extent."""
 
 
 @dataclass(frozen=True)
@@ -79,6 +84,7 @@ class Demand:
         )
         self.streams = {walk.value: self._stream(walk, touched) for walk in contiguity.walks}
         self.stream_counts = Counter(self.streams.values())
+        self.footprint = sum(stream.footprint for stream in self.streams.values())
         self.folds = Counter(self._folds())
         self.work = self.work_of(range(len(section.values)))
         self.hoisted = Counter(
@@ -157,6 +163,15 @@ class Demand:
             pitch=pitch,
             divisions=breaks + _division_count(access),
             can_stage=can_stage(section, access),
+            ignored=self._ignored(walk) if isinstance(access, Load) and walk.footprint > LARGE_TABLE_BYTES else (),
+        )
+
+    def _ignored(self, walk: Walk) -> tuple[tuple[int, int, int], ...]:
+        return tuple(
+            (number, math.prod(inner.extent for inner in group[place + 1 :]), axis.extent)
+            for number, group in enumerate(self.groups)
+            for place, axis in reversed(list(enumerate(group)))
+            if axis not in self.contiguity.broadcast.varies[walk.value]
         )
 
     def _folds(self) -> list[FoldDemand]:

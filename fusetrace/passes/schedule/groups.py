@@ -5,8 +5,11 @@ from collections.abc import Iterator
 from fusetrace.ir.index import Var
 from fusetrace.ir.section import Folded, Prefix
 from fusetrace.passes.contiguity import VECTOR_BITS, Contiguity, Walk
-from fusetrace.passes.schedule.demand import Demand, Groups
+from fusetrace.passes.schedule.demand import LARGE_TABLE_BYTES, Demand, Groups
 
+SHORT_RUN = 128
+"""In elements."""
+_FEW_PASSES = 4
 _L1_BYTES = 1 << 16
 _HEAVY_SHARE = 5
 """An access is heavy if it moves at least this fraction (1/n) of what the largest does."""
@@ -20,6 +23,14 @@ def heavy_walks(contiguity: Contiguity) -> list[Walk]:
 
 def groupings(contiguity: Contiguity) -> Iterator[Groups]:
     """Innermost group first. Axes share a group only if every fold treats them alike."""
+    for groups in _in_section_order(contiguity):
+        yield groups
+        if (reordered := _reusing_tables(contiguity, groups)) != groups:
+            yield reordered
+    yield from _with_neighbours_inside(contiguity)
+
+
+def _in_section_order(contiguity: Contiguity) -> Iterator[Groups]:
     section = contiguity.section
     folds = section.of_kind(Folded)
     classes: dict[tuple[bool, ...], list[Var]] = {}
@@ -47,6 +58,31 @@ def groupings(contiguity: Contiguity) -> Iterator[Groups]:
             if len(groups) == 1 and walk.footprint > _L1_BYTES and 0 < len(ignored) < len(outer):
                 yield groups[0][-1:], tuple(axis for axis in outer if axis not in ignored), ignored
                 return
+
+
+def _reusing_tables(contiguity: Contiguity, groups: Groups) -> Groups:
+    """The outer groups with the axes that large tables ignore innermost, so that L2 still has what is read again."""
+    section, varies = contiguity.section, contiguity.broadcast.varies
+    tables = [walk for walk in contiguity.walks if walk.footprint > LARGE_TABLE_BYTES]
+    folded = {axis for _, fold in section.of_kind(Folded) for axis in fold.axes}
+
+    def ignoring(axis: Var) -> int:
+        is_short_batch = axis == section.axes[0] and axis.extent <= _FEW_PASSES
+        return -1 if is_short_batch else sum(axis not in varies[walk.value] for walk in tables)
+
+    outer = (tuple(sorted(group, key=ignoring)) if folded.isdisjoint(group) else group for group in groups[1:])
+    return (*groups[:1], *outer)
+
+
+def _with_neighbours_inside(contiguity: Contiguity) -> Iterator[Groups]:
+    """Where a reduction reads many short runs, threads may go on into the runs of the neighbouring results."""
+    axes, folds = contiguity.section.axes, contiguity.section.of_kind(Folded)
+    if len(axes) < 3 or axes[-1].extent > SHORT_RUN or contiguity.section.of_kind(Prefix):
+        return
+    folded = {fold.axes for _, fold in folds}
+    if len(folded) == 1 and axes[-1] in (own := folded.pop()) and axes[-2] not in own and len(own) > 1:
+        outer = (tuple(axis for axis in axes[:-2] if (axis in own) == is_folded) for is_folded in (True, False))
+        yield axes[-1:], axes[-2:-1], *filter(None, outer)
 
 
 def natural_lanes(demand: Demand) -> list[int]:

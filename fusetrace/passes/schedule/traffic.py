@@ -10,7 +10,9 @@ from fusetrace.passes.contiguity import VECTOR_BITS
 from fusetrace.passes.schedule.demand import Demand, Span, Stream
 from fusetrace.passes.schedule.model import Schedule
 
-_SECTOR, _LINE = 32, 128
+_SECTOR, _DRAM_ATOM, _LINE = 32, 64, 128
+_L2_SAFE, _L2_HOPELESS = 0.27, 0.93
+"""Shares of L2. With the first moved since a line was last read, it is still there; with the second, it is gone."""
 _RUN_PENALTY_BYTES = 3.1
 """What each separate run of memory costs in DRAM, on top of its own length."""
 _NARROW_PENALTY = 0.016
@@ -130,6 +132,8 @@ def traffic(demand: Demand, extents: Extents, stream: Stream, *, is_staged: bool
     if stream.is_store and ragged and not request.is_dense:
         # A sector that two blocks each write a part of may have to be read first.
         overhead += _PARTIAL_SECTOR_BYTES / request.run_bytes
+    elif stream.is_store and not ragged and stream.along is not None and request.run_bytes % _DRAM_ATOM:
+        overhead += _PARTIAL_SECTOR_BYTES / request.run_bytes / (1 if request.run_bytes % _SECTOR else 2)
     elif ragged and stream.along and not request.is_dense:
         # The rest of its sectors is read by a much later block.
         overhead += _RAGGED_COLUMN_BYTES / request.run_bytes
@@ -149,6 +153,22 @@ def traffic(demand: Demand, extents: Extents, stream: Stream, *, is_staged: bool
         l2_bytes,
         stream.footprint * skipped * overhead,
     )
+
+
+def evicted_bytes(demand: Demand, schedule: Schedule, l2_bytes: int) -> float:
+    """What large tables add to the traffic, where blocks that read the same part of one are far apart in the grid."""
+    evicted, tiles = 0.0, [tiling.rank * tiling.tile for tiling in schedule.tilings]
+    for stream, count in demand.stream_counts.items():
+        read = float(count * stream.footprint)
+        for group, stride, extent in stream.ignored:
+            repeats = max(1.0, min(extent, stride * extent / tiles[group]))
+            between = math.prod([*demand.extents[:group], max(stride, tiles[group]), *tiles[group + 1 :]])
+            moved = demand.footprint * min(1.0, between / math.prod(demand.extents))
+            moved += min(moved, stream.footprint)
+            missed = min(1.0, max(0.0, (moved / l2_bytes - _L2_SAFE) / (_L2_HOPELESS - _L2_SAFE)))
+            evicted += read * (repeats - 1) * missed
+            read *= 1 + (repeats - 1) * missed
+    return evicted
 
 
 def _shortness(request: _Request) -> float:
