@@ -198,15 +198,22 @@ class FoldCode:
         """The block's threads share out the lines, and then each reads the results that it needs."""
         parts, threads, reducer = self.spread.parts, self.context.schedule.threads, self.reducer
         slots, totals = self._slots("parts", lines * parts), self._slots("totals", lines * ranks)
-        own = f"{slots}[{c_index(line + self.part * lines)}]"
+        # Where there are warps enough, each takes a line. Otherwise each thread does.
+        by_warp = threads % WARP == 0 and lines * WARP <= threads and folds_by_warp(parts, WARP)
+        own = f"{slots}[{c_index(line * parts + self.part if by_warp else line + self.part * lines)}]"
         exchange.add(nest(self.results, self._publish(own, self.state, self.lane, self.spread.lanes, 1)))
         exchange.barrier(cluster=False)
-        rounds = Var("round", -(-lines // threads))
-        taken = of(rounds) * threads + variable(THREAD, threads)
+        rounds, thread = Var("round", -(-lines // threads)), variable(THREAD, threads)
+        if by_warp:
+            taken, lane, lanes = thread // WARP, thread % WARP, WARP
+            folding = f"warp_fold_slots<{reducer}, {parts}>(&{slots}[{c_index(taken * parts)}])"
+        else:
+            taken, lane, lanes = of(rounds) * threads + thread, ZERO, 1
+            folding = f"fold_slots<{reducer}, {parts}, {lines}>(&{slots}[{c_index(taken)}])"
         total = f"{self.name}_line"
         body = [
-            Declare("const auto", total, f"fold_slots<{reducer}, {parts}, {lines}>(&{slots}[{c_index(taken)}])"),
-            *self._publish(f"{totals}[{c_index(rank * lines + taken)}]", total, ZERO, 1, ranks),
+            Declare("const auto", total, folding),
+            *self._publish(f"{totals}[{c_index(rank * lines + taken)}]", total, lane, lanes, ranks),
         ]
         exchange.add(
             nest([rounds] * (rounds.extent > 1), when(c_condition(open_guards([Guard(taken, 0, lines)])), body))
