@@ -1,6 +1,7 @@
 """Programs near the workloads read their data once too, and are right."""
 
 import math
+from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
@@ -8,6 +9,7 @@ import optax
 import pytest
 
 import fusetrace as ft
+from fusetrace.runtime.backends import resolve_backend, target_for
 from fusetrace.testing import check
 
 BF16, F32 = jnp.bfloat16, jnp.float32
@@ -44,6 +46,11 @@ PROGRAMS = {
         [((100_000, 64), F32)] * 6,
         [((5, 32), F32)] * 6,
     ),
+    "a count beside a variance": (
+        lambda x: (x.max(0), x.var(0), jnp.isnan(x).sum(0)),
+        [((1 << 20, 128), F32)],
+        [((300, 8), F32)],
+    ),
     "colours to planes": (
         lambda x: (x / 255).transpose(0, 3, 1, 2).astype(BF16),
         [((512, 224, 224, 3), jnp.uint8)],
@@ -74,3 +81,15 @@ def test_it_reads_its_data_once_in_whole_vectors(name):
 def test_it_is_right(name, rng):
     fn, _, types = PROGRAMS[name]
     check(fn, *(jnp.asarray(rng.uniform(0, 5, shape), dtype) for shape, dtype in types))
+
+
+@pytest.mark.parametrize("l2_bytes, order", [(1 << 21, ["a1", "a0"]), (1 << 30, ["a0", "a1"])])
+def test_rows_that_share_a_large_table_run_together_if_it_would_leave_the_cache(l2_bytes, order, rng):
+    def fn(x, table):
+        return jax.nn.softmax(x + table)
+
+    args = [jnp.asarray(rng.standard_normal(shape), F32) for shape in ((5, 300, 1000), (300, 1000))]
+    target = replace(target_for(resolve_backend("auto")), l2_bytes=l2_bytes)
+    (schedule,) = ft.jit(fn).lower(*args, target=target).schedules
+    assert [axis.name for axis in schedule.tilings[1].axes] == order
+    check(fn, *args, target=target)

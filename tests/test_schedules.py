@@ -69,6 +69,7 @@ def traits(scheduled):
         "partial": any(tiling.block > 1 for tiling in folded),
         "register tile": sum(tiling.lane > 1 for tiling in schedule.tilings) > 1,
         "odd threads": any(tiling.thread & (tiling.thread - 1) for tiling in folded),
+        "interleaved": any(set(numbers) == {0, 2} and schedule.tilings[1].thread > 1 for numbers in folds),
         "vectors": any(tiling.lane > 1 for tiling in schedule.tilings),
     }
     return frozenset(name for name, is_present in present.items() if is_present)
@@ -90,7 +91,7 @@ PROGRAMS = {
     "layer norm backward": (layer_norm_backward, [(67, 512), (67, 512), (512,)], BF16, {"prefetch", "partial"}),
     "odd layer norm backward": (layer_norm_backward, [(130, 261), (130, 261), (261,)], BF16, {"prefetch", "partial"}),
     "batch norm": (lambda x: normalise(x, 0).astype(x.dtype), [(2500, 24)], BF16, {"serial", "vectors"}),
-    "group norm": (lambda x: normalise(x, (1, 3)), [(2, 50, 3, 20)], F32, {"odd threads"}),
+    "group norm": (lambda x: normalise(x, (1, 3)), [(2, 50, 3, 20)], F32, {"odd threads", "interleaved"}),
     "norm and quantise": (quantise, [(3, 2048)], BF16, {"cluster", "serial"}),
     "column sum": (lambda x: x.sum(0, dtype=F32), [(900, 77)], BF16, {"partial", "serial"}),
     "variance": (lambda x: x.var(), [(150_001,)], F32, {"partial"}),

@@ -77,6 +77,7 @@ _GUARD_REGISTERS = 0.8
 """For each vector of a row that is masked."""
 _BATCH_REGISTERS = 64
 _LIGHT_REGISTERS = 64
+_WIDENED_SHARE = 0.5
 _ROUNDED_OFF_BLOCKS = 0.46
 """What an SM loses, on average, by holding only whole blocks."""
 _MOST_REGISTERS = 232
@@ -123,7 +124,8 @@ def estimate(
     if registers > _MOST_REGISTERS or blocks_per_sm == 0:
         return Estimate(math.inf, registers, 0)
     # The compiler's count is uncertain, so the steps in occupancy are smoothed out.
-    by_registers = target.registers_per_sm / (tally.likely_registers() * _warps(schedule) * WARP) - _ROUNDED_OFF_BLOCKS
+    likely = tally.likely_registers() + tally.widened_words
+    by_registers = target.registers_per_sm / (likely * _warps(schedule) * WARP) - _ROUNDED_OFF_BLOCKS
     resident = max(1.0, min(by_registers, by_shared_memory, _blocks_with(1, schedule, target)))
     is_one_wave = tally.extents.blocks <= blocks_per_sm * target.sm_count
     time = _run_time(tally, max(resident, blocks_per_sm) if is_one_wave else resident, target)
@@ -217,6 +219,8 @@ class _Tally:
         self.loads = self.streamed_words = self.kept_words = self.resident_words = 0.0
         self.shared_words = self.state_words = 0.0
         """Of the loads that rows share, and of the folds' states."""
+        self.widened_words = 0.0
+        """ptxas sees that a narrow value is unpacked in phase after phase, and keeps some of the wide copies."""
         self.most_parts = 0
         """The partial results that one cluster of the combining kernel will have to read."""
         self.barrier_times: dict[tuple[int, bool], float] = {}
@@ -304,6 +308,10 @@ class _Tally:
         repeated, bits = self.demand.keeping(keep)
         self._compute(repeated)
         self.kept_words = sum(count * self.extents.elements(span) for span, count in bits.items()) / 32
+        values = self.demand.contiguity.section.values
+        is_narrow = any(values[each].dtype.bits < 32 for each in keep.busiest)
+        if is_narrow and self.passes == 1 and any(fold.depth and not fold.is_open for fold in self.demand.folds):
+            self.widened_words = _WIDENED_SHARE * self.kept_words
         if self.schedule.keep_in_shared:
             self.shared_bytes += 4 * self.kept_words * self.extents.steps * self.extents.block_size
             self.cache_cycles += self.passes * self.kept_words * self.extents.steps

@@ -22,7 +22,7 @@ _MANY = 6
 _TINY_BYTES = 1 << 16
 _DOUBT = 1.02
 """Estimates are not exact, and a close call goes to the single kernel."""
-_MOST_REFINEMENT = 1.15
+_MOST_REFINEMENT = 1.3
 """A full search seldom finds a schedule that is more than this much faster than a quick one's."""
 
 
@@ -146,6 +146,8 @@ class Merger:
             apart = apart * _DOUBT + LAUNCH_US / rivals
         elif self._is_dwarfed_reduction(firsts[0], last) or self._is_dwarfed_reduction(last, firsts[0]):
             return Rejected("one is a tiny reduction, which later work of the other may need")
+        elif _would_delay(firsts[0], last) or _would_delay(last, firsts[0]):
+            return Rejected("one is tiny, and waits for a kernel that the other need not wait for")
         largest = max(members, key=_size)
         if self._refusals[largest] >= _MOST_REFUSALS:
             return Rejected("the larger of them has already refused many others")
@@ -162,6 +164,14 @@ class Merger:
 
 def _size(unit: Unit) -> int:
     return len(unit.draft.cutout.body)
+
+
+def _would_delay(small: Unit, large: Unit) -> bool:
+    """The large one could then no longer join what the small one waits for, as a sibling."""
+    small_bytes, large_bytes = (each.draft.scheduled.contiguity.footprint(Load) for each in (small, large))
+    return large_bytes > _DWARFED * small_bytes and any(
+        each not in large.producers for each in _kernels(small.producers)
+    )
 
 
 def _reads_less(merged: Draft, members: list[Unit]) -> bool:
