@@ -39,7 +39,8 @@ def make_parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="suite", required=True)
     for suite, (_, _, description) in SUITES.items():
         command = commands.add_parser(suite, help=description)
-        command.set_defaults(torch=False, autotune=False, steps=Settings.steps, per_kind=Settings.per_kind)
+        command.set_defaults(torch=False, autotune=False, fixed_sizes=False)
+        command.set_defaults(steps=Settings.steps, per_kind=Settings.per_kind)
         add = command.add_argument
         add("patterns", nargs="*", metavar="NAME", help="names or patterns such as 'softmax*' (default: all)")
         add("--json", type=Path, help="save the results here, as they arrive")
@@ -60,6 +61,9 @@ def make_parser() -> argparse.ArgumentParser:
         if suite == "workloads":
             add("--torch", action="store_true", help="time torch.compile too")
             add("--autotune", action="store_true", help="time fusetrace with autotune=True too")
+            add(
+                "--fixed-sizes", action="store_true", help="time kernels that have the leading extent in their text too"
+            )
         if suite == "candidates":
             command.set_defaults(repeats=3)
             add("--per-kind", type=positive, help="candidates of each kind of schedule, beside the leading ones")

@@ -1,5 +1,6 @@
 """Device times of the workloads and of the sweep's points, each checked against XLA's result."""
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
@@ -9,13 +10,13 @@ import jax
 import jax.numpy as jnp
 
 from benchmarks.agreement import disagreement
-from benchmarks.compiling import RIVALS, attempt, attempt_all, compile_with, describe_machine, require_working_device
+from benchmarks.compiling import attempt, attempt_all, compile_with, describe_machine, require_working_device
 from benchmarks.inputs import filler, make_inputs
 from benchmarks.supervisor import Reporter, Row, Settings
 from benchmarks.sweep import SWEEP
 from benchmarks.timing import device_times
 from benchmarks.torch_peer import TorchPeer
-from benchmarks.workers import passes_in_parallel
+from benchmarks.workers import passes_in_parallel, with_fixed_sizes
 from benchmarks.workloads import WORKLOADS, floor_bytes
 from fusetrace import Pipeline
 from fusetrace.timing import TimingError
@@ -33,26 +34,30 @@ CASES: dict[str, Callable[[], Case]] = WORKLOADS | SWEEP
 
 def measure(names: Sequence[str], settings: Settings, reporter: Reporter) -> None:
     torch_peer = TorchPeer(names, settings.jobs) if settings.torch else None
-    with passes_in_parallel(min(settings.jobs, len(names))) as pipeline:
+    jobs = min(settings.jobs, len(names))
+    with contextlib.ExitStack() as stack:
+        pipelines = {"fusetrace": stack.enter_context(passes_in_parallel(jobs)), "xla": None}
+        if settings.fixed_sizes:
+            pipelines["fixed"] = stack.enter_context(with_fixed_sizes(-(-jobs // 2)))
         reporter.machine(describe_machine(settings))
         size = TUNED_BATCH if settings.autotune else BATCH
         for start in range(0, len(names), size):
             cases = {name: CASES[name]() for name in names[start : start + size]}
-            measure_batch(cases, settings, reporter, pipeline, torch_peer)
+            measure_batch(cases, settings, reporter, pipelines, torch_peer)
 
 
 def measure_batch(
     cases: Mapping[str, Case],
     settings: Settings,
     reporter: Reporter,
-    pipeline: Pipeline | None,
+    pipelines: Mapping[str, Pipeline | None],
     torch_peer: TorchPeer | None,
 ) -> None:
     reporter.progress(f"compiling {len(cases)} cases")
     tasks = {
         (name, by): functools.partial(compile_with, by, *case, pipeline)
         for name, case in cases.items()
-        for by in RIVALS
+        for by, pipeline in pipelines.items()
     }
     compiled = attempt_all(tasks, settings.jobs)
     copy = Copy(settings)
@@ -73,7 +78,7 @@ def measure_batch(
     for name, (fn, specs) in cases.items():
         row = rows[name] = {"name": name, "bytes": floor_bytes(fn, specs)}
         args, expected = jax.block_until_ready(make_inputs(specs)), None
-        for by in ("xla", "fusetrace", *["tuned"] * settings.autotune):
+        for by in ("xla", "fusetrace", *["tuned"] * settings.autotune, *["fixed"] * settings.fixed_sizes):
             built = compiled[name, by]
             if built.error:
                 row[by] = {"error": built.error}

@@ -18,7 +18,13 @@ from benchmarks.targets import (
     TARGETS,
 )
 
-LABELS = {"fusetrace": "fusetrace", "tuned": "autotuned", "xla": "jax.jit", "torch": "torch.compile"}
+LABELS = {
+    "fusetrace": "fusetrace",
+    "tuned": "autotuned",
+    "fixed": "fixed sizes",
+    "xla": "jax.jit",
+    "torch": "torch.compile",
+}
 
 
 def report(results: Row, *, kernels: bool = False) -> str:
@@ -114,6 +120,10 @@ def _workloads(results: Row) -> list[str]:
     if gains := _speedups(rows, "fusetrace", by="tuned"):
         summary.append(
             f"Gain from autotuning: {statistics.geometric_mean(gains):.3f}, the geometric mean of {len(gains)}."
+        )
+    if gains := _speedups(rows, "fusetrace", by="fixed"):
+        summary.append(
+            f"Gain from fixed sizes: {statistics.geometric_mean(gains):.3f}, the geometric mean of {len(gains)}."
         )
     if timed := [row for row in rows if row.get("bytes") and figure(row, "fusetrace") and figure(row, "xla")]:
         ours, xla = (statistics.median(row[by]["first_call_s"] for row in timed) for by in ("fusetrace", "xla"))

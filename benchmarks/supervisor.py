@@ -27,6 +27,7 @@ class Settings:
     """Compilations at once. Only with 1 is a compile time that of a user's first call."""
     torch: bool = False
     autotune: bool = False
+    fixed_sizes: bool = False
     tiny: bool = False
     steps: int = 50
     per_kind: int = 3

@@ -5,6 +5,7 @@ import multiprocessing
 import os
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
+from unittest import mock
 
 import jax
 
@@ -12,7 +13,9 @@ from benchmarks.supervisor import end_with_parent
 from fusetrace import Pass, Pipeline, Target
 from fusetrace.ir.nodes import Graph
 from fusetrace.kernels.plan import Plan
+from fusetrace.passes.index import loops
 from fusetrace.passes.manager import run_passes
+from fusetrace.passes.schedule import leading
 from fusetrace.runtime import plans
 
 
@@ -49,6 +52,23 @@ def passes_in_parallel(jobs: int) -> Iterator[Pipeline | None]:
             return plans.fetch(graph, target, lambda: pool.submit(_default_plan, graph, target).result())
 
         yield Pipeline((Pass("emit", in_a_worker, verify=lambda plan, target: None),))
+
+
+@contextlib.contextmanager
+def with_fixed_sizes(jobs: int) -> Iterator[Pipeline]:
+    """A pipeline that writes the leading extent into each kernel, to show what leaving it out costs."""
+    with workers(jobs) as pool:
+
+        def in_a_worker(graph: Graph, target: Target) -> Plan:
+            return pool.submit(_fixed_plan, graph, target).result()
+
+        yield Pipeline((Pass("emit", in_a_worker, verify=lambda plan, target: None),))
+
+
+def _fixed_plan(graph: Graph, target: Target) -> Plan:
+    no_axis = {"attribute": "leading_axis", "return_value": None}
+    with mock.patch.object(leading, **no_axis), mock.patch.object(loops, **no_axis):
+        return _default_plan(graph, target)
 
 
 def _default_plan(graph: Graph, target: Target) -> Plan:

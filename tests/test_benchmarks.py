@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+import fusetrace as ft
 from benchmarks.__main__ import main
 from benchmarks.agreement import disagreement
 from benchmarks.chart import chart
@@ -19,6 +20,7 @@ from benchmarks.measure_models import group_kernels
 from benchmarks.measure_runtime import figure
 from benchmarks.report import is_behind, report, workload_misses
 from benchmarks.supervisor import Settings, supervise
+from benchmarks.workers import with_fixed_sizes
 from fusetrace.timing import Activity
 
 
@@ -171,3 +173,10 @@ def test_the_models_command_from_end_to_end(tmp_path, monkeypatch):
     (row,) = json.loads(path.read_text())["rows"]
     assert row["fusetrace"]["losses"] == pytest.approx(row["xla"]["losses"], rel=0.01)
     assert row["fusetrace"]["losses"][2] < row["fusetrace"]["losses"][0]
+
+
+def test_fixed_sizes_are_in_the_kernels_text():
+    x = jax.ShapeDtypeStruct((5000, 512), jnp.float32)
+    with with_fixed_sizes(1) as pipeline:
+        (fixed,) = ft.jit(jax.nn.softmax, pipeline=pipeline).lower(x).stages["emit"].steps[-1:]
+    assert not fixed.kernel.sizes and ft.jit(jax.nn.softmax).lower(x).kernels[0].sizes
