@@ -147,6 +147,7 @@ def test_usage_and_clear(folder):
     builds("first")
     builds("second")
     (folder / "notes.txt").write_text("not ours")
+    (next(folder.glob("kernels-*")) / "a folder").mkdir()
     usage = cache.usage()
     assert (usage.folder, usage.entries, usage.bytes) == (folder, 2, 2 * (32 + len(CODE)))
     assert str(usage) == f"{folder}: 2 entries, 0.0 of 512 MiB"

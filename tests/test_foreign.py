@@ -427,3 +427,11 @@ def test_torch_running_out_of_memory_names_the_kernel(torch):
     x = torch.ones(1 << 19, device="cuda")
     with pytest.raises(ft.KernelError, match="kernel fusetrace_mul: out of memory"):
         jit(lambda x: x[:, None] * x)(x)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_torchs_tracer_is_refused(torch):
+    f = ft.jit(lambda x: x + 1)
+    f(torch.ones(4))
+    with pytest.raises(ValueError, match=r"torch\.jit\.trace"):
+        torch.jit.trace(lambda x: f(x) * 2, torch.ones(4))

@@ -247,6 +247,8 @@ SELECTIONS = {
     "a maximum of probabilities": lambda x: jax.nn.softmax(x * np.linspace(1, 3, 24, dtype=np.float32)).max(0).sum(),
     "a minimum of a shared product": lambda x: (np.float32(0.3) - x * x).min(0).sum() + 1e-3 * (x * x).sum(),
     "a threshold from top_k": above_the_third,
+    "the root of a gap": lambda x: jnp.sqrt((z := x * 0.3 + x[0]) - lax.stop_gradient(z.min(1)[:, None]) + 1e-12).sum(),
+    "distances from a median": lambda x: jnp.abs((z := x[1:] * 0.3 + x[0]) - lax.stop_gradient(jnp.median(z, 0))).sum(),
     "a softmax of huge logits": lambda x: jax.nn.logsumexp(x * 3.3e10, axis=1).sum(),
 }
 

@@ -3,10 +3,11 @@
 import numpy as np
 
 from fusetrace.ir.builder import Builder
-from fusetrace.ir.dtypes import BF16, BOOL, F16, F32, F64
-from fusetrace.ir.nodes import Call, Concat, Constant, Fold, Gather, Graph, Map, Node, Pad, Reduce, Scatter, View
+from fusetrace.ir.dtypes import BF16, F16, F32, F64
+from fusetrace.ir.nodes import Concat, Constant, Gather, Graph, Map, Node, Pad, Reduce, View
 from fusetrace.ir.ops import OPS
 from fusetrace.ir.target import Target
+from fusetrace.passes.repeatable import must_be_repeatable
 from fusetrace.passes.simplify import rewrite
 from fusetrace.passes.simplify.shapes import varying_axes
 
@@ -21,7 +22,7 @@ def choose_arithmetic(graph: Graph, target: Target) -> Graph:
     Float32 values that only ever reach a 16-bit result use functions that are good to a few float32 ulps.
     """
     users = graph.users()
-    exact = set(graph.outputs) | _must_be_repeatable(graph)
+    exact = set(graph.outputs) | must_be_repeatable(graph)
     coarse = _only_seen_coarsely(graph, users, exact)
     lone_products: set[int] = set()
 
@@ -46,41 +47,6 @@ def choose_arithmetic(graph: Graph, target: Target) -> Graph:
         return builder.add(node)
 
     return rewrite(graph, rule)
-
-
-def _must_be_repeatable(graph: Graph) -> set[int]:
-    """The nodes whose bits must not depend on what else uses them.
-
-    A backward pass is another graph, which computes values again and meets them with a maximum or a threshold that the
-    forward pass saved. One bit of difference would fail `x == max(x)`, and could make `exp(x - max(x))` overflow.
-    """
-    repeatable: set[int] = set()
-    for node_id in reversed(range(len(graph.nodes))):
-        node = graph[node_id]
-        is_recomputed = node_id in repeatable and isinstance(node, Map | View | Pad | Concat | Gather)
-        if is_recomputed or _selects_by_order(node) or _meets_a_selection(graph, node):
-            repeatable.update(node.operands)
-    return repeatable
-
-
-def _selects_by_order(node: Node) -> bool:
-    match node:
-        case Fold():
-            return node.reducer.name not in ("add", "mul", "moments")
-        case Scatter(combiner=Graph(nodes=nodes)):
-            return any(isinstance(each, Map) and each.op in ("max", "min") for each in nodes)
-    return isinstance(node, Call) and node.primitive in ("sort", "top_k", "approx_top_k")
-
-
-def _meets_a_selection(graph: Graph, node: Node) -> bool:
-    """Whether it may, as a comparison of two computed floats or as `exp(a - b)`."""
-    if not isinstance(node, Map):
-        return False
-    operands = [graph[operand] for operand in node.operands]
-    if node.op == "exp":
-        return isinstance(operands[0], Map) and operands[0].op == "sub"
-    is_comparison = node.dtype == BOOL and len(operands) == 2
-    return is_comparison and all(each.dtype.is_float and not isinstance(each, Constant) for each in operands)
 
 
 def _only_seen_coarsely(graph: Graph, users: list[list[int]], exact: set[int]) -> set[int]:

@@ -169,7 +169,8 @@ def _entries(shard: Path) -> list[tuple[Path, os.stat_result]]:
     with contextlib.suppress(OSError):
         for path in shard.iterdir():
             with contextlib.suppress(OSError):
-                entries.append((path, path.stat()))
+                if stat.S_ISREG((status := path.stat()).st_mode):
+                    entries.append((path, status))
     return entries
 
 

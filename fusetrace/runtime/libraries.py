@@ -69,12 +69,15 @@ class _Torch(Library):
 
     def __init__(self, torch: Any) -> None:
         self._torch, self._forward_ad = torch, torch.autograd.forward_ad
+        self._is_tracing = torch._C._is_tracing
         self.out_of_memory = torch.cuda.OutOfMemoryError
 
     def identify(self, array: Any) -> tuple[int, Hashable]:
         try:
             address = array.data_ptr()
             flags = array.requires_grad, array.is_conj(), array.is_neg(), self._has_tangent(array)
+            if self._is_tracing():
+                return 0, None
             return address, (array.shape, array.stride(), array.dtype, array.device, _alignment(address), flags)
         except RuntimeError:  # It is not strided, and `place` says so.
             return 0, None
@@ -84,6 +87,8 @@ class _Torch(Library):
         return bool(self._forward_ad._current_level >= 0 and self._forward_ad.unpack_dual(array).tangent is not None)
 
     def place(self, array: Any) -> Placement:
+        if self._is_tracing():
+            raise ValueError("is being traced by `torch.jit.trace`, which cannot record fusetrace's kernels")
         if array.requires_grad or self._has_tangent(array):
             raise ValueError(
                 f"{'requires grad' if array.requires_grad else 'has a forward-mode tangent'}, "
