@@ -100,7 +100,7 @@ BUGS = {
     "a lost sign in a fused multiply-add": (
         "passes.arithmetic:_contract",
         lambda real: lambda b, node, side: b.map("add", *node.operands),
-        lambda x: x[0] - x[1] * x[2],
+        lambda x: 2 - x[1] * x[2],
         (3, 40),
         None,
     ),

@@ -1,6 +1,6 @@
 """The time that a schedule takes: a smooth maximum of its memory, instruction and latency limits.
 
-The constants here and in `traffic` are effective values, not the hardware's own: they were tuned
+The constants here and in `traffic` are effective values, not the hardware's own: most were fitted
 to the measured times of about 9,000 candidate schedules on an H200.
 """
 
