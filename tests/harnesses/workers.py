@@ -20,7 +20,10 @@ def judge_named(names):
 
 def run(cases, jobs, record, work=judge_named):
     """Calls `record` once with each case's outcome, from one thread at a time. `work` runs in the children."""
-    batches = collections.deque(cases[start : start + BATCH_SIZE] for start in range(0, len(cases), BATCH_SIZE))
+    # On the CPU, several FFTs in one program can each wait for XLA's threads, and hang.
+    together = [case for case in cases if case.group != "fft"]
+    batches = collections.deque(together[start : start + BATCH_SIZE] for start in range(0, len(together), BATCH_SIZE))
+    batches.extend([case] for case in cases if case.group == "fft")
     lock = threading.Lock()
 
     def supervise():
