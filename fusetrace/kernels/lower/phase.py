@@ -14,7 +14,7 @@ from fusetrace.kernels.scalar import expression
 from fusetrace.kernels.statements import Declare, Do, Loop, Quote, Statement, index_type, nest, when
 from fusetrace.passes.index.loops import count_of, is_piece, number_of
 from fusetrace.passes.index.windows import Window
-from fusetrace.passes.schedule.keep import row_values
+from fusetrace.passes.schedule.keep import row_values, shared_loads
 
 Sink = Window | FoldCode | int
 """A window of stores, a family of folds, or the id of an `Update`."""
@@ -35,7 +35,9 @@ class Phases:
         self.values = context.section.values
         self.windows = {value_id: window for window in context.addressed.windows for value_id, _ in window.members}
         self.kept = frozenset(context.schedule.kept)
-        self.passing = row_values(context.addressed.scheduled.contiguity.broadcast) - self.kept
+        broadcast = context.addressed.scheduled.contiguity.broadcast
+        self.shared_loads = shared_loads(broadcast)
+        self.passing = row_values(broadcast) - self.kept
         """Values of a row that are dropped at the end of their phase."""
         self.uses = [0] * len(self.values)
         for value in self.values:
@@ -167,9 +169,7 @@ class Phases:
 
     def _is_streamed(self, window: Window) -> bool:
         """Whether it comes from far away, unlike a weight that many threads share or a tile."""
-        varies = self.context.addressed.scheduled.contiguity.broadcast.varies
-        widest = max(len(varies[value_id]) for value_id, _ in self.context.section.of_kind(Load))
-        return len(varies[window.members[0][0]]) == widest and not window.buffer.is_tile
+        return window.members[0][0] not in self.shared_loads and not window.buffer.is_tile
 
     def _compute(self, roots: Iterable[int]) -> tuple[list[Statement], dict[int, str]]:
         """Statements that compute the roots at one point, and the atom of each value that they name."""

@@ -39,6 +39,13 @@ def row_values(broadcast: Broadcast) -> frozenset[int]:
     return frozenset(number for number, (value, axes) in values if not isinstance(value, Folded) and held & set(axes))
 
 
+def shared_loads(broadcast: Broadcast) -> frozenset[int]:
+    """Those that vary over fewer axes than another, such as a weight, and so come back from the cache."""
+    ranks = {value_id: len(broadcast.varies[value_id]) for value_id, _ in broadcast.section.of_kind(Load)}
+    widest = max(ranks.values(), default=0)
+    return frozenset(value_id for value_id, rank in ranks.items() if rank < widest)
+
+
 def fold_depths(broadcast: Broadcast) -> list[int]:
     """For each value, how many folds in a row come before its own work can start."""
     values = broadcast.section.values
@@ -60,7 +67,7 @@ def choose_kept(broadcast: Broadcast, dearest: float) -> Keep:
     section, rows, depths = broadcast.section, row_values(broadcast), fold_depths(broadcast)
     held = held_axes(section)
     sinks = [value_id for value_id, value in enumerate(section.values) if isinstance(value, Store | Folded)]
-    widest = max((len(broadcast.varies[value_id]) for value_id, _ in section.of_kind(Load)), default=0)
+    shared = shared_loads(broadcast)
 
     def price(value_id: int) -> int:
         row = math.prod(axis.extent for axis in broadcast.varies[value_id] if axis in held)
@@ -68,8 +75,7 @@ def choose_kept(broadcast: Broadcast, dearest: float) -> Keep:
 
     def can_repeat(value_id: int) -> bool:
         value = section.values[value_id]
-        # A load that rows share, such as a weight, comes back from the cache.
-        return len(broadcast.varies[value_id]) < widest if isinstance(value, Load) else instructions(value) <= dearest
+        return value_id in shared if isinstance(value, Load) else instructions(value) <= dearest
 
     def needed(depth_range: range, stop: set[int]) -> list[int]:
         roots = [each for sink in sinks if depths[sink] in depth_range for each in section.values[sink].operands]
