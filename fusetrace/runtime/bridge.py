@@ -45,11 +45,6 @@ def launch(
     A failure at run time arrives as JAX's runtime error, with a message that names the kernel.
     """
     positions = tuple(range(len(operands) + len(result_types)))
-    if kernel.buffer_count != len(positions):
-        raise KernelError(
-            f"kernel {kernel.name} takes {kernel.buffer_count} buffers, "
-            f"and got {len(operands)} operands and {len(result_types)} results"
-        )
     placed = kernel, positions[: len(operands)], positions[len(operands) :]
     return launch_in_turn([placed], operands, result_types, aliases, backend)
 
@@ -63,8 +58,16 @@ def launch_in_turn(
 ) -> list[jax.Array]:
     """Like `launch`, for several kernels in one custom call. One may read the results of those before it."""
     resolved = backends.resolve_backend(backend)
-    prepare([kernel for kernel, _, _ in kernels], resolved)
-    keyed = tuple((_key(kernel, resolved), inputs, outputs) for kernel, inputs, outputs in kernels)
+    keyed = []
+    for kernel, inputs, outputs in kernels:
+        if kernel.buffer_count != len(inputs) + len(outputs):
+            raise KernelError(
+                f"kernel {kernel.name} takes {kernel.buffer_count} buffers, "
+                f"and got {len(inputs)} operands and {len(outputs)} results"
+            )
+        if (key := _key(kernel, resolved)) not in _loaded:
+            _load(key, kernel, resolved)
+        keyed.append((key, inputs, outputs))
     key = _hash(keyed)
     if key not in _runners:
         _runners[key] = _runner([(_loaded[each], inputs, outputs) for each, inputs, outputs in keyed])
