@@ -117,14 +117,10 @@ def _workloads(results: Row) -> list[str]:
                 f"Speed-up over {LABELS[peer]}: {mean:.2f}, the geometric mean of {len(speedups)} "
                 f"(target {target}: {'met' if mean >= target else 'missed'})."
             )
-    if gains := _speedups(rows, "fusetrace", by="tuned"):
-        summary.append(
-            f"Gain from autotuning: {statistics.geometric_mean(gains):.3f}, the geometric mean of {len(gains)}."
-        )
-    if gains := _speedups(rows, "fusetrace", by="fixed"):
-        summary.append(
-            f"Gain from fixed sizes: {statistics.geometric_mean(gains):.3f}, the geometric mean of {len(gains)}."
-        )
+    for by, what in (("tuned", "autotuning"), ("fixed", "fixed sizes")):
+        if gains := _speedups(rows, "fusetrace", by=by):
+            mean = statistics.geometric_mean(gains)
+            summary.append(f"Gain from {what}: {mean:.3f}, the geometric mean of {len(gains)}.")
     if timed := [row for row in rows if row.get("bytes") and figure(row, "fusetrace") and figure(row, "xla")]:
         ours, xla = (statistics.median(row[by]["first_call_s"] for row in timed) for by in ("fusetrace", "xla"))
         summary.append(f"Median first call: {ours:.2f} s, and {xla:.2f} s for jax.jit{_contention(results)}.")
