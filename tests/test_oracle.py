@@ -10,7 +10,8 @@ from jax import lax
 from fusetrace import compat
 from fusetrace.testing.float64 import evaluate_precisely, noisy_evaluator
 from fusetrace.testing.oracle import Oracle
-from fusetrace.testing.xla import quick_options
+from fusetrace.testing.subnormals import to_float32, to_float64
+from fusetrace.testing.xla import jit_reference, quick_options
 
 bf16, f32, fp8, fp4 = jnp.bfloat16, jnp.float32, jnp.float8_e4m3fn, jnp.float4_e2m1fn
 X = np.random.default_rng(0).standard_normal((64, 1000), dtype=np.float32)
@@ -201,3 +202,30 @@ def test_a_long_chain_of_pads_is_kept_from_the_emitters_that_would_take_hours():
     chain = jax.make_jaxpr(jax.grad(lambda x: lax.cummin(x).sum()))(X[0])
     assert quick_options(chain).keys().isdisjoint(compat.OLD_CPU_EMITTERS)
     assert quick_options(jax.make_jaxpr(jnp.exp)(X)).keys() >= compat.OLD_CPU_EMITTERS.keys()
+
+
+def test_casts_keep_the_subnormals_of_float32(x64):
+    bits = np.array([0, 1, 2, 12345, 0x7FFFFF, 0x800000, 0x3F800000, 0x7F800000], np.uint32)
+    singles = np.concatenate([bits, bits | 0x80000000]).view(np.float32)
+    assert np.asarray(jax.jit(to_float64)(singles)).tobytes() == singles.astype(np.float64).tobytes()
+    halves = singles.astype(bf16)
+    assert np.asarray(jax.jit(to_float64)(halves)).tobytes() == halves.astype(np.float64).tobytes()
+    doubles = np.outer(singles.astype(np.float64), [0.3, 0.5, 1, 1.5])
+    assert np.asarray(jax.jit(to_float32)(doubles)).tobytes() == doubles.astype(np.float32).tobytes()
+
+
+ZEROS = np.zeros(4, np.float32)
+SUBNORMALS = {
+    "as a divisor": (lambda x: x / jnp.nextafter(x, 1), ZEROS, ZEROS + np.inf),
+    "in a logarithm": (lambda x: jnp.log(jnp.exp(x - 90)), ZEROS - 90, ZEROS + np.inf),
+    "as a truth value": (lambda x: 2 * jnp.exp(x - 90).astype(bool), np.int32([2] * 4), np.int32([1] * 4)),
+}
+
+
+@pytest.mark.parametrize("fn, right, wrong", SUBNORMALS.values(), ids=SUBNORMALS)
+def test_a_subnormal_that_jax_flushes_may_be_kept(fn, right, wrong):
+    oracle = Oracle(fn, [ZEROS])
+    with jax.default_device(jax.devices("cpu")[0]):
+        assert not np.array_equal(jit_reference(fn, [ZEROS])(ZEROS), right)
+    assert oracle.objection_to_values([right]) is None
+    assert oracle.objection_to_values([wrong]) is not None

@@ -14,6 +14,7 @@ from jax.extend.core import Literal
 
 from fusetrace.compat import Jaxpr, open_jaxpr, scan_counts
 from fusetrace.testing.corrections import refined, true_result
+from fusetrace.testing.subnormals import to_float32, to_float64
 from fusetrace.testing.xla import KEEPING_CASTS, quick_options
 
 NOISE_ULPS = 2
@@ -107,7 +108,10 @@ class _Evaluator:
             axes = params.get("axes", ()) if name in ("reduce_sum", "reduce_prod") else ()
             pairs = zip(operands, eqn.invars, strict=True)
             operands = [self.shake(x, atom.aval, f"{name} operand", axes) for x, atom in pairs]
-        if _needs_own_types(eqn):
+        if _is_flushing_cast(eqn):
+            x = _widen(_narrow(operands[0], eqn.invars[0].aval))
+            results = [x != 0 if params["new_dtype"] == np.bool_ else _widen(_narrow(x, eqn.outvars[0].aval))]
+        elif _needs_own_types(eqn):
             operands = [_narrow(x, atom.aval) for x, atom in zip(operands, eqn.invars, strict=True)]
             corrected = true_result(eqn, operands)
             results = _widen_all(_bind(eqn, operands, params) if corrected is None else [corrected])
@@ -175,6 +179,14 @@ def _scramble(word: Any) -> Any:
     return word ^ (word >> 16)
 
 
+def _is_flushing_cast(eqn: Any) -> bool:
+    """A cast in which XLA would take a subnormal of float32 for zero."""
+    if eqn.primitive.name != "convert_element_type":
+        return False
+    source, target = eqn.invars[0].aval.dtype.name, eqn.outvars[0].aval.dtype.name
+    return (source, target) in (("float32", "bool"), ("bfloat16", "bool"), ("float64", "float32"))
+
+
 def _needs_own_types(eqn: Any) -> bool:
     name = eqn.primitive.name
     if name == "convert_element_type":
@@ -218,7 +230,7 @@ def _wide_dtype(dtype: Any) -> Any:
 
 def _widen(x: Any) -> Any:
     if _is_inexact(x):
-        return lax.convert_element_type(x, _wide_dtype(x.dtype))
+        return lax.convert_element_type(x, np.complex128) if x.dtype.kind == "c" else to_float64(x)
     return jnp.asarray(x) if isinstance(x, np.ndarray) and x.dtype != jax.dtypes.float0 else x
 
 
@@ -230,4 +242,4 @@ def _narrow(x: Any, aval: Any) -> Any:
     """Back to the program's own type. A narrow op computes in float32, so that is the first rounding."""
     if not _is_inexact(aval):
         return x
-    return (x.astype(np.float32) if aval.dtype.itemsize < 4 else x).astype(aval.dtype)
+    return (to_float32(x) if aval.dtype.itemsize <= 4 else x).astype(aval.dtype)

@@ -36,6 +36,8 @@ def _reduced_axes(draft: Draft, x: Value) -> tuple[int, ...]:
     axes = draft.axes(x)
     if x.dtype.startswith(("float8", "float4")) and math.prod(x.shape[axis] for axis in axes) > 16:
         raise Unsuitable  # JAX, the reference, can take minutes to compile such a reduction for the CPU.
+    if x.dtype == "float8_e8m0fnu":
+        raise Unsuitable  # It has no zero, so a sum starts from NaN, which XLA leaves out if there is one term.
     return axes
 
 
@@ -103,7 +105,11 @@ def binary(draft: Draft, x: Value) -> str:
     )
     operands = [x, draft.partner(x)]
     draft.rng.shuffle(operands)
-    return draft.rng.choice(choices).format(x=operands[0], y=operands[1])
+    form = draft.rng.choice(choices)
+    if x.dtype == "float64" and "nextafter" in form:
+        # Next to zero lie the subnormals of float64, which no reference keeps.
+        operands[0] = draft.assign(f"jnp.where({operands[0]} == 0, 1, {operands[0]})")
+    return form.format(x=operands[0], y=operands[1])
 
 
 @weight(3)
