@@ -93,3 +93,11 @@ def test_rows_that_share_a_large_table_run_together_if_it_would_leave_the_cache(
     (schedule,) = ft.jit(fn).lower(*args, target=target).schedules
     assert [axis.name for axis in schedule.tilings[1].axes] == order
     check(fn, *args, target=target)
+
+
+def test_a_reduction_is_left_in_parts_beside_a_result_with_more_axes(rng):
+    def fn(wide, x):
+        return x - wide, x * (x * x).sum((0, 1), keepdims=True)
+
+    args = [jnp.asarray(rng.standard_normal(shape), F32) for shape in ((3, 8, 4, 8, 2), (8, 4, 8, 1))]
+    check(fn, *args, target=replace(target_for(resolve_backend("auto")), bytes_per_us=300.0))

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from fusetrace.ir.index import Var
-from fusetrace.ir.section import Folded, Prefix
+from fusetrace.ir.section import Folded, Prefix, StoreParts
 from fusetrace.passes.contiguity import VECTOR_BITS, Contiguity, Walk
 from fusetrace.passes.schedule.demand import LARGE_TABLE_BYTES, Demand, Groups
 
@@ -22,7 +22,7 @@ def heavy_walks(contiguity: Contiguity) -> list[Walk]:
 
 
 def groupings(contiguity: Contiguity) -> Iterator[Groups]:
-    """Innermost group first. Axes share a group only if every fold treats them alike."""
+    """Innermost group first. Axes share a group only if every fold, and every store of parts, treats them alike."""
     for groups in _in_section_order(contiguity):
         yield groups
         if (reordered := _reusing_tables(contiguity, groups)) != groups:
@@ -32,10 +32,10 @@ def groupings(contiguity: Contiguity) -> Iterator[Groups]:
 
 def _in_section_order(contiguity: Contiguity) -> Iterator[Groups]:
     section = contiguity.section
-    folds = section.of_kind(Folded)
+    spans = [value.axes for _, value in (*section.of_kind(Folded), *section.of_kind(StoreParts))]
     classes: dict[tuple[bool, ...], list[Var]] = {}
     for axis in reversed(section.axes):
-        classes.setdefault(tuple(axis in fold.axes for _, fold in folds), []).insert(0, axis)
+        classes.setdefault(tuple(axis in span for span in spans), []).insert(0, axis)
     scans = {frozenset(scan.axes): scan.axes for _, scan in section.of_kind(Prefix)}
     groups = tuple(scans.get(frozenset(axes), tuple(axes)) for axes in classes.values())
     yield groups

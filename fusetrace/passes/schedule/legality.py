@@ -76,7 +76,9 @@ def _folds(section: Section, schedule: Schedule, may_split: bool) -> Iterator[st
         if parts != (wanted or 1) and not (wanted is None and may_split):
             yield f"v{value_id} would be left in {parts} parts, and must be in {wanted or 1}"
     for _, store in section.of_kind(StoreParts):
-        if any(len({axis in store.axes for axis in tiling.axes}) > 1 for tiling in schedule.tilings) and store.parts:
+        total = section.values[store.operands[0]]
+        is_in_parts = store.parts or (isinstance(total, Folded) and schedule.parts(total) > 1)
+        if is_in_parts and any(len({axis in store.axes for axis in tiling.axes}) > 1 for tiling in schedule.tilings):
             yield "partial results need tilings that they span wholly or not at all"
 
 
