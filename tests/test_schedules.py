@@ -10,10 +10,11 @@ from jax import lax
 
 import fusetrace as ft
 from fusetrace.ir.program import Rejected
-from fusetrace.ir.section import Folded
+from fusetrace.ir.section import Folded, Store
 from fusetrace.kernels.pipeline import PIPELINE
 from fusetrace.passes.manager import run_passes
 from fusetrace.passes.schedule import ranked_schedules
+from fusetrace.passes.schedule.keep import row_values
 from fusetrace.passes.schedule.legality import check_schedule
 from fusetrace.runtime.backends import resolve_backend, target_for
 from fusetrace.runtime.execute import execute
@@ -149,6 +150,23 @@ def test_an_illegal_schedule_is_refused_with_the_reason():
     ]:
         rejected = refusal(**changes)
         assert isinstance(rejected, Rejected) and words in rejected.reason
+
+
+@pytest.mark.parametrize("in_shared", [False, True])
+def test_any_value_of_a_row_may_be_kept(in_shared, rng):
+    def fn(table, positions):
+        rows = jnp.tril(table.at[positions].get(mode="clip"), 60)
+        return rows - rows.max(1, keepdims=True)
+
+    args = jnp.asarray(rng.standard_normal(50), F32), jnp.asarray(rng.integers(0, 50, (3, 100)))
+    low = ft.jit(fn).lower(*args)
+    (segment,) = low.stages["schedule"].segments()
+    columns, rows = (tiling.axes for tiling in low.schedules[0].tilings)
+    tilings = ft.Tiling(columns, step=2 if in_shared else 1, rep=4, thread=32), ft.Tiling(rows, block=3)
+    for value_id in row_values(segment.work.contiguity.broadcast):
+        if not isinstance(segment.work.section.values[value_id], Store):
+            schedule = ft.Schedule(tilings, kept=(value_id,), keep_in_shared=in_shared)
+            np.testing.assert_array_equal(low.reschedule({0: schedule}).compile()(*args), fn(*args))
 
 
 def test_a_tile_is_read_no_further_than_it_is_written():

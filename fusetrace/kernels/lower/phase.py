@@ -171,12 +171,13 @@ class Phases:
         """Whether it comes from far away, unlike a weight that many threads share or a tile."""
         return window.members[0][0] not in self.shared_loads and not window.buffer.is_tile
 
-    def _compute(self, roots: Iterable[int]) -> tuple[list[Statement], dict[int, str]]:
+    def _compute(self, roots: Sequence[int]) -> tuple[list[Statement], dict[int, str]]:
         """Statements that compute the roots at one point, and the atom of each value that they name."""
         places = self.context.places
-        statements: list[Statement] = []
+        computed = self.context.section.upstream(roots, places.__contains__)
+        statements = self._name_positions([*roots, *(each for user in computed for each in self.values[user].operands)])
         atoms = _Atoms(places)
-        for value_id in self.context.section.upstream(roots, places.__contains__):
+        for value_id in computed:
             value = self.values[value_id]
             kind = value.dtype.register
             if isinstance(value, Apply):
@@ -198,6 +199,15 @@ class Phases:
             atoms[value_id] = stem
             statements.append(Declare(f"const {kind}", stem, text))
         return statements, atoms
+
+    def _name_positions(self, used: Iterable[int]) -> list[Statement]:
+        """An index refers to a position by its name, which one that was kept has lost."""
+        places, kind = self.context.places, index_type(self.context.addressed)
+        return [
+            Declare(f"const {kind}", position_var(each, 0).name, places[each].text)
+            for each in dict.fromkeys(used)
+            if isinstance(self.values[each], Position) and each in places and self.context.level(each)
+        ]
 
     def _apply(self, value: Apply, atoms: dict[int, str], *, rounded: bool = True) -> str:
         dtypes = [self.values[operand].dtype for operand in value.operands]
@@ -263,7 +273,7 @@ class Phases:
 
     def _save(self, value_id: int, atom: str, level: tuple[Var, ...], declarations: list[Statement]) -> list[Statement]:
         dtype, places = self.values[value_id].dtype, self.context.places
-        if value_id in self.kept and not isinstance(self.values[value_id], Position):
+        if value_id in self.kept:
             pack = Pack(self.context.name(f"kept{value_id}"), dtype, count_of(level))
             declarations.append(pack.declare())
             place = c_index(number_of(list(level)))
