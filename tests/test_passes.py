@@ -361,3 +361,24 @@ def test_ten_times_the_layers_take_at_most_twelve_times_the_analysis():
         return sum(sizes)
 
     assert values_analysed(40) <= 12 * values_analysed(4)
+
+
+def _variance(x):
+    return x.var(1, keepdims=True)
+
+
+INFINITE_FACTORS = {
+    "any terms": lambda x, y: (x * y.sum(1, keepdims=True)).sum(1),
+    "centred terms": lambda x, y: ((x - x.mean(1, keepdims=True)) * (_variance(x) * y).sum(1, keepdims=True)).sum(1),
+    "terms off centre": lambda x, y: ((x - x.sum(1, keepdims=True) / 9) * (_variance(x) * y).sum(1)[:, None]).sum(1),
+    "a variance of zero": lambda x, y: (x * lax.rsqrt(_variance(jnp.nan_to_num(y, posinf=1)))).sum(1),
+    "an epsilon that cancels": lambda x, y: (x * lax.rsqrt(_variance(x * 0) + 1 - 1)).sum(1),
+}
+
+
+@pytest.mark.parametrize("fn", INFINITE_FACTORS.values(), ids=INFINITE_FACTORS)
+def test_an_infinite_factor_of_a_sum_gives_nan_unless_its_terms_have_one_sign(fn):
+    x = jnp.array([[4, 5, 6, 7], [-4, -5, -6, -7], [3, -1, 2, 4], [0, 1, 2, 3], [1, 2, 3, 5]], jnp.float32)
+    y = jnp.ones_like(x).at[:4, 0].set(jnp.inf)
+    results = check(fn, x, y)
+    assert not np.isfinite(results[:4]).any() and np.isnan(results[2])

@@ -3,16 +3,18 @@
 Every rule is an identity of real arithmetic that holds for any `c` which is constant along the summed axes.
 """
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import replace
 
 from fusetrace.ir import reducers
 from fusetrace.ir.builder import Builder
-from fusetrace.ir.dtypes import F32, F64
+from fusetrace.ir.dtypes import BOOL, F32, F64
 from fusetrace.ir.index import Guard
 from fusetrace.ir.nodes import Call, Constant, Fold, Graph, Iota, Map, Node, Pad, Reduce, Scan, View, coordinates
 from fusetrace.ir.target import Target
+from fusetrace.passes.ranges import is_mean, is_never_infinite
 from fusetrace.passes.simplify import rewrite
 from fusetrace.passes.simplify.shapes import only_axes, varying_axes
 
@@ -159,10 +161,33 @@ def _move_factors_out(builder: Builder, node: Reduce, history: _History) -> int 
         return None
     if max(history.depth[factor] for factor in factors) <= history.depth[term]:
         return None
-    total = builder.add(replace(node, operands=(term,)))
-    for factor in reversed(factors):
-        total = builder.map("mul", total, only_axes(builder, factor, _kept_axes(builder, node)))
+    moved = [only_axes(builder, factor, _kept_axes(builder, node)) for factor in reversed(factors)]
+
+    def scaled(value: int) -> int:
+        return functools.reduce(functools.partial(builder.map, "mul"), moved, value)
+
+    total = scaled(builder.add(replace(node, operands=(term,))))
+    if unbounded := [factor for factor in moved if not is_never_infinite(builder, factor)]:
+        # An infinite factor makes the sum NaN, unless all terms are on one side of zero.
+        if _is_centred(builder, term, node):
+            limit = builder.full_like(total, math.nan)
+        else:
+            extremes = (builder.reduce(reducers.simple(op, node.dtype), [term], node.axes)[0] for op in ("min", "max"))
+            limit = builder.map("add", *map(scaled, extremes))
+        for factor in unbounded:
+            total = builder.where(builder.map("is_finite", factor, dtype=BOOL), total, limit)
     return builder.map("neg", total) if negated else total
+
+
+def _is_centred(builder: Builder, term: int, node: Reduce) -> bool:
+    """Whether the term is `x - mean(x)`, over the axes of this reduction."""
+    difference = builder[term]
+    if not (isinstance(difference, Map) and difference.op == "sub"):
+        return False
+    values, centre = difference.operands
+    if not _is_invariant(builder[centre], node.axes):
+        return False
+    return is_mean(builder, only_axes(builder, centre, _kept_axes(builder, node)), values, node.axes)
 
 
 def _without_factors(builder: Builder, node: Reduce) -> tuple[int, list[int], bool]:

@@ -1,0 +1,55 @@
+"""What the way in which a float is computed says about its value. Any of them may still be NaN."""
+
+import math
+from collections.abc import Sequence
+
+from fusetrace.ir.builder import Builder
+from fusetrace.ir.nodes import Constant, Map, Reduce, View
+
+_DEPTH = 10
+"""How far back to look."""
+
+
+def is_never_infinite(builder: Builder, node_id: int, depth: int = _DEPTH) -> bool:
+    """Such as `rsqrt(variance + epsilon)`."""
+    node = builder[node_id]
+    if isinstance(node, View) and depth:
+        return is_never_infinite(builder, node.operands[0], depth - 1)
+    if isinstance(node, Map) and node.op == "rsqrt":
+        return _lower_bound(builder, node.operands[0], depth) > 0
+    return isinstance(node, Constant) and not math.isinf(node.value)
+
+
+def _lower_bound(builder: Builder, node_id: int, depth: int) -> float:
+    node = builder[node_id]
+    if isinstance(node, Constant):
+        return math.inf if math.isnan(node.value) else float(node.value)
+    if not depth or not isinstance(node, View | Map | Reduce):
+        return -math.inf
+    op = node.op if isinstance(node, Map) else node.reducer.name if isinstance(node, Reduce) else "view"
+    is_square = op == "mul" and node.operands[:1] == node.operands[1:]
+    is_sum_of_squares = isinstance(node, Reduce) and (op, node.result) == ("moments", 2)
+    if is_square or is_sum_of_squares or op == "abs":
+        return 0.0
+    if op not in ("view", "max", "add", "mul", "div"):
+        return -math.inf
+    bounds = [_lower_bound(builder, operand, depth - 1) for operand in node.operands]
+    if op in ("view", "max"):
+        return max(bounds)
+    # A divisor that is not below zero may yet be -0.0.
+    if min(bounds) < 0 or (op == "div" and not bounds[1]):
+        return -math.inf
+    return max(bounds) if op == "add" else 0.0
+
+
+def is_mean(builder: Builder, node_id: int, values: int, axes: Sequence[int]) -> bool:
+    """Whether the node is the mean of `values` over these axes."""
+    node = builder[node_id]
+    if not (isinstance(node, Map) and node.op in ("mul", "div")):
+        return False
+    total, scale = (builder[operand] for operand in node.operands)
+    if not (isinstance(total, Reduce) and total.reducer.name == "add" and isinstance(scale, Constant)):
+        return False
+    count = builder[values].size // total.size
+    is_whole = total.operands == (values,) and total.axes == tuple(axes)
+    return is_whole and math.isclose(scale.value, count if node.op == "div" else 1 / count, rel_tol=1e-6)
