@@ -169,6 +169,19 @@ def test_any_value_of_a_row_may_be_kept(in_shared, rng):
             np.testing.assert_array_equal(low.reschedule({0: schedule}).compile()(*args), fn(*args))
 
 
+@pytest.mark.parametrize("piece", ["step", "block", "rep", "thread", "lane"])
+def test_equal_updates_of_one_element_all_count(piece):
+    def fn(counts, position, amount):
+        return counts.at[jnp.broadcast_to(position, (8,))].add(amount)
+
+    args = jnp.arange(5), jnp.int32(3), jnp.int32(10)
+    low = ft.jit(fn).lower(*args)
+    number, (tiling,) = len(low.schedules) - 1, low.schedules[-1].tilings
+    assert tiling.extent == 8
+    edited = low.reschedule({number: ft.Schedule((ft.Tiling(tiling.axes, **{piece: 8}),))})
+    np.testing.assert_array_equal(edited.compile()(*args), [0, 1, 2, 83, 4])
+
+
 def test_a_tile_is_read_no_further_than_it_is_written():
     x = jnp.arange(2)
     low = ft.jit(lambda x: x + 1).lower(x)

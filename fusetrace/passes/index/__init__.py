@@ -58,6 +58,9 @@ def derive_indices(scheduled: Scheduled) -> Addressed:
                 tile, value = stage(original, loops, f"tile{len(tiles)}")
                 tiles.append(tile)
         varying = {var for operand in value.operands for var in levels[operand]}
+        if isinstance(original, Update):
+            # Each repeat counts, also one of the same value at the same address.
+            varying |= {var for axis in original.axes for var in axes[axis].variables}
         if isinstance(value, Store) and isinstance(original, Store):
             value = _written_once(value, original, section, loops, varying)
         if isinstance(value, Indexed):
