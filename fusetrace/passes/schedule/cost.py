@@ -52,6 +52,8 @@ _CLUSTER_PENALTY = 0.056
 """For each doubling of a cluster, whose blocks all wait for the slowest."""
 _PARTIAL_WARP_PENALTY = 0.02
 """This one is not fitted: it settles near ties."""
+_RAGGED_BARRIER_PENALTY = 0.06
+"""Where a row's warps load different amounts, and then wait for each other."""
 _SHARED_ROW_PENALTY = 0.063
 _PASS_PENALTY = 0.04
 _LOOP_PENALTY = 0.046
@@ -189,6 +191,7 @@ def _slowdown(tally: "_Tally") -> float:
     losses = (
         _CLUSTER_PENALTY * _doublings(schedule.cluster),
         _PARTIAL_WARP_PENALTY * (schedule.threads % WARP > 0),
+        _RAGGED_BARRIER_PENALTY * (tally.demand.has_ragged_rows and any(tally.barrier_times.values())),
         _SHARED_ROW_PENALTY * schedule.keep_in_shared,
         _PASS_PENALTY * (tally.passes - 1),
         _LOOP_PENALTY * is_looping / (1 + _doublings(schedule.threads / 128)),
