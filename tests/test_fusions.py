@@ -101,3 +101,12 @@ def test_a_reduction_is_left_in_parts_beside_a_result_with_more_axes(rng):
 
     args = [jnp.asarray(rng.standard_normal(shape), F32) for shape in ((3, 8, 4, 8, 2), (8, 4, 8, 1))]
     check(fn, *args, target=replace(target_for(resolve_backend("auto")), bytes_per_us=300.0))
+
+
+def test_the_scheduler_finds_what_the_segmenter_counted_on(rng):
+    def fn(x, scale):
+        return jnp.square((scale * jax.lax.pad(x.argmin(0), 1, [(1, 1, 1)])).astype(F32)).sum()
+
+    small = {"sm_count": 1, "threads_per_sm": 512, "threads_per_block": 256, "cluster_size": 2, "l2_bytes": 65536}
+    target = replace(target_for(resolve_backend("auto")), shared_bytes_per_block=4096, **small)
+    check(fn, jnp.asarray(rng.standard_normal((16, 64)), F32), jnp.int32(3), target=target)

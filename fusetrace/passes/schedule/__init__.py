@@ -35,7 +35,7 @@ def choose_schedule(
 ) -> Scheduled | Rejected:
     """With `may_split`, reductions that nothing waits for may be left in parts. `threads` fixes the block size.
 
-    A `quick` search finds a schedule whenever the full one does, but perhaps a slower one.
+    The full search finds a schedule whenever a `quick` one does, and perhaps a faster one.
     """
     section = contiguity.section
     if nominal := at_nominal_extent(section):
@@ -65,7 +65,8 @@ def _fastest(
     good_enough = _NEAR_FLOOR * contiguity.footprint(Access) / target.bytes_per_us + _WORTH_SEARCHING_US
     for breadth in (_BREADTH, _WIDE_BREADTH, sys.maxsize):
         best = next(search.ranked(breadth), None)
-        if best is None and search.parts is None:
+        # The segmenter may have found this section's only schedule far down the list, so the final search goes on.
+        if best is None and search.parts is None and (quick or threads):
             break
         # Look further only where there is much to gain, or where a settled number of parts must be matched.
         if best is not None and (quick or breadth > _BREADTH or best.microseconds < good_enough):
