@@ -30,3 +30,7 @@ def test_only_unneeded_elements_are_skipped(name, columns, rng):
     sections = [segment.work for segment in ft.jit(fn).lower(x, y).stages["domain"].segments()]
     assert sum(bool(load.guards) for section in sections for _, load in section.of_kind(Load)) == guarded
     check(fn, x, y)
+
+
+def test_a_single_element_may_be_loaded_under_a_guard():
+    check(lambda x, position: jnp.roll(x, -1)[position], jnp.arange(256.0), jnp.int32(255))

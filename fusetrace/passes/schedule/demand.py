@@ -102,9 +102,7 @@ class Demand:
         self.summed = {group for fold in self.folds for group in fold.folded} - self.held
         """The groups that only unawaited reductions run along."""
         self.has_ragged_rows = any(
-            section.axes[-1] in guard.index.variables and len(guard.index.variables) > 1
-            for _, load in section.of_kind(Load)
-            for guard in load.guards
+            guard.index.variables > set(section.axes[-1:]) for _, load in section.of_kind(Load) for guard in load.guards
         )
         """Whether rows differ in how much of them is loaded, as under a causal mask."""
         self._keeps: dict[Keep, tuple[dict[Span, float], dict[Span, float]]] = {}
