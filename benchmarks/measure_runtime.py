@@ -28,7 +28,7 @@ from benchmarks.workloads import WORKLOADS
 ROOT = Path(__file__).parents[1]
 FIRST_CALL_PROCESSES = 7
 JOB_SECONDS = 170
-LEVEL_BYTES = 1 << 20
+LEVEL_BYTES, LEVEL_BLOCKS = 1 << 20, 100
 """Growth over the last half of the calls that still counts as level."""
 
 
@@ -118,9 +118,17 @@ def memory(library: str, settings: Settings) -> Row:
     per_shape = {by: (each["host"][1] - each["host"][0]) / (shapes // 2) / 1024 for by, each in used.items()}
     peer = ("jax.jit", per_shape["xla"]) if "xla" in used else None
     figures = [figure(f"Host memory for each new shape, {library}, KiB", per_shape["fusetrace"], peer=peer)]
-    for where, (*_, halfway, end) in used["fusetrace"].items():
-        what = f"Growth of {where} memory in the last {calls // 2:,} calls, {library}, KiB"
-        figures.append(figure(what, (end - halfway) / 1024, most=LEVEL_BYTES / 1024))
+    growth = {where: end - halfway for where, (*_, halfway, end) in used["fusetrace"].items()}
+    late = f"in the last {calls // 2:,} calls, {library}"
+    # Under jax.jit too, resident memory moves by megabytes. Python's blocks, which hold all that is ours, do not.
+    by_xla = used["xla"]["host"][-1] - used["xla"]["host"][1] if "xla" in used else 0
+    figures += [
+        figure(f"Growth of host memory {late}, KiB", growth["host"] / 1024, most=(LEVEL_BYTES + max(by_xla, 0)) / 1024),
+        figure(f"Growth of device memory {late}, KiB", growth["device"] / 1024, most=LEVEL_BYTES / 1024),
+        figure(f"Growth of Python's heap {late}, blocks", growth["blocks"], most=LEVEL_BLOCKS),
+    ]
+    if "xla" in used:
+        figures.append(figure(f"Growth of host memory in all {calls:,} calls under jax.jit, KiB", by_xla / 1024))
     return {"figures": figures, "bytes": used}
 
 

@@ -61,11 +61,11 @@ def compilations(families: Sequence[str], columns: int) -> dict[str, list[int]]:
 
 
 def memory(compiler: str, library: str, shapes: int, calls: int) -> dict[str, list[int]]:
-    """Bytes in use after half of the shapes, after all of them, and after each half of the calls that follow."""
+    """Bytes and Python's blocks in use after half of the shapes, after all of them, and after each half of the calls."""
     make, device_bytes = _torch_arrays() if library == "torch" else _jax_arrays()
     f = JITS[compiler](lambda x: x * 2 + 1)
     arrays = [make(np.ones((rows, 64), np.float32)) for rows in range(2, 2 + shapes)]
-    used: dict[str, list[int]] = {"host": [], "device": []}
+    used: dict[str, list[int]] = {"host": [], "device": [], "blocks": []}
     cycle = [arrays[call % shapes] for call in range(calls // 2)]
     for batch in (arrays[: shapes // 2], arrays[shapes // 2 :], cycle, cycle):
         for x in batch:
@@ -76,6 +76,7 @@ def memory(compiler: str, library: str, shapes: int, calls: int) -> dict[str, li
         gc.collect()
         used["host"].append(int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE"))
         used["device"].append(device_bytes())
+        used["blocks"].append(sys.getallocatedblocks())
     return used
 
 
