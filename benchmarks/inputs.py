@@ -13,7 +13,7 @@ _POOL = jax.ShapeDtypeStruct((POOL_SIZE,), jnp.float32)
 
 
 def make_inputs(specs: Any) -> Any:
-    """Normal floats, and integers below 32,000, like `workloads.make_args`."""
+    """Normal floats, and integers below 32,000 (labels, token ids, key words)."""
     leaves, tree = jax.tree.flatten(specs)
     offsets = np.random.default_rng(0).integers(POOL_SIZE, size=len(leaves), dtype=np.uint32)
     return tree.unflatten(filler(s.shape, s.dtype)(_pool(), at) for s, at in zip(leaves, offsets, strict=True))

@@ -156,7 +156,7 @@ TOGETHER = {
     "memory_jax": functools.partial(memory, "jax"),
     "memory_torch": functools.partial(memory, "torch"),
     "new_sizes": new_sizes,
-    "field_cases": functools.partial(passing_tests, "Field cases as CuPy views", "as_cupy_views"),
+    "cupy_views": functools.partial(passing_tests, "Field cases as CuPy views", "as_cupy_views"),
     "concurrency": functools.partial(passing_tests, "Eight threads and eight processes", "test_eight_"),
 }
 PARTS: Mapping[str, Callable[[Settings], Row]] = ALONE | TOGETHER

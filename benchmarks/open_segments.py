@@ -17,6 +17,7 @@ from fusetrace.passes.contiguity import Contiguity, analyse_contiguity
 from fusetrace.passes.domain import find_domain
 from fusetrace.passes.schedule import Scheduled, choose_schedule, ranked_schedules
 from fusetrace.passes.schedule.edit import with_schedule
+from fusetrace.passes.schedule.model import part_count
 from fusetrace.tuning.candidates import varied
 from fusetrace.tuning.excerpt import emitted
 from fusetrace.tuning.inputs import inputs_of
@@ -71,7 +72,7 @@ class OpenSegment:
         totals = (
             self.section.values[stores[each].operands[0]] if each in stores else None for each in self.section.outputs
         )
-        return tuple(schedule.parts(total) if total else 1 for total in totals)
+        return tuple(part_count(schedule, total) if total else 1 for total in totals)
 
     def costed(self, schedule: Schedule) -> Scheduled:
         """With the cost model's estimate, which allows for combining the parts. Raises `ScheduleError` if illegal."""

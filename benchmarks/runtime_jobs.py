@@ -61,7 +61,7 @@ def compilations(families: Sequence[str], columns: int) -> dict[str, list[int]]:
 
 
 def memory(compiler: str, library: str, shapes: int, calls: int) -> dict[str, list[int]]:
-    """Bytes and Python's blocks in use after half of the shapes, after all of them, and after each half of the calls."""
+    """Bytes and Python's blocks in use after each half of the shapes, and after each half of the calls that follow."""
     make, device_bytes = _torch_arrays() if library == "torch" else _jax_arrays()
     f = JITS[compiler](lambda x: x * 2 + 1)
     arrays = [make(np.ones((rows, 64), np.float32)) for rows in range(2, 2 + shapes)]

@@ -1,4 +1,4 @@
-"""The timers to choose from. `device_times` is also meant for tuning scripts."""
+"""The timers to choose from."""
 
 import os
 import statistics

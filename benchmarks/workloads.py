@@ -1,6 +1,6 @@
 """The benchmark workloads: plain JAX, written as a user would write it.
 
-`WORKLOADS[name]()` gives `(fn, specs)`; `make_args(specs)` gives random inputs.
+`WORKLOADS[name]()` gives `(fn, specs)`.
 The families follow nvFuser's benchmark suite. Sizes are those of real models.
 """
 
@@ -17,18 +17,6 @@ WORKLOADS: dict[str, Callable] = {}
 def workload(build: Callable) -> Callable:
     WORKLOADS[build.__name__] = build
     return build
-
-
-def make_args(specs, seed: int = 0):
-    """Normal floats, and integers below 32,000 (labels, token ids, key words)."""
-    leaves, tree = jax.tree.flatten(specs)
-    keys = jax.random.split(jax.random.key(seed), len(leaves))
-    return tree.unflatten(
-        jax.random.normal(k, s.shape, f32).astype(s.dtype)
-        if jnp.issubdtype(s.dtype, jnp.floating)
-        else jax.random.randint(k, s.shape, 0, 32_000).astype(s.dtype)
-        for k, s in zip(keys, leaves, strict=True)
-    )
 
 
 def floor_bytes(fn, specs) -> int:

@@ -6,23 +6,24 @@ from typing import TYPE_CHECKING, Any
 from fusetrace.errors import CompileError, FusetraceError, KernelError, ScheduleError, SetupError, UnsupportedError
 from fusetrace.ir.target import Target
 from fusetrace.kernels.plan import Kernel
+from fusetrace.version import __version__
 
 if TYPE_CHECKING:
-    from fusetrace.frontend.jit import jit
+    from fusetrace.frontend.jit import Jitted, jit
     from fusetrace.frontend.lowered import Lowered
     from fusetrace.kernels.pipeline import Pipeline
     from fusetrace.passes.manager import Pass
     from fusetrace.passes.schedule.model import Schedule, Tiling
     from fusetrace.profiling.measure import profile
-    from fusetrace.profiling.result import Profile
-
-__version__ = "0.1.0"
+    from fusetrace.profiling.result import KernelProfile, Profile, XlaWork
 
 __all__ = [
     "CompileError",
     "FusetraceError",
+    "Jitted",
     "Kernel",
     "KernelError",
+    "KernelProfile",
     "Lowered",
     "Pass",
     "Pipeline",
@@ -33,6 +34,7 @@ __all__ = [
     "Target",
     "Tiling",
     "UnsupportedError",
+    "XlaWork",
     "__version__",
     "jit",
     "profile",
@@ -41,6 +43,7 @@ __all__ = [
 
 _NEED_JAX = {
     "jit": "fusetrace.frontend.jit",
+    "Jitted": "fusetrace.frontend.jit",
     "Lowered": "fusetrace.frontend.lowered",
     "Pass": "fusetrace.passes.manager",
     "Pipeline": "fusetrace.kernels.pipeline",
@@ -48,6 +51,8 @@ _NEED_JAX = {
     "Tiling": "fusetrace.passes.schedule.model",
     "profile": "fusetrace.profiling.measure",
     "Profile": "fusetrace.profiling.result",
+    "KernelProfile": "fusetrace.profiling.result",
+    "XlaWork": "fusetrace.profiling.result",
 }
 
 

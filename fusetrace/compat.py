@@ -83,6 +83,15 @@ def on_key_words(eqn: Any, generator: Any) -> Callable[..., Any]:
     return lambda words: definition(generator, words, len(key_shape), **params)
 
 
+def key_implementation(aval: Any) -> Any:
+    return aval.dtype._impl
+
+
+def manual_axes(eqn: Any) -> frozenset[Any]:
+    """The mesh axes that a `shard_map` makes manual."""
+    return frozenset(eqn.params.get("newly_manual_axes", eqn.params.get("manual_axes")))
+
+
 def uses_legacy_threefry(eqn: Any) -> bool:
     """Whether `jax_threefry_partitionable` was off when the equation was traced."""
     with eqn.ctx.manager:

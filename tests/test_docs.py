@@ -9,9 +9,7 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
-import fusetrace as ft
 from fusetrace.cli import COMMANDS
-from fusetrace.frontend.jit import Jitted
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -71,7 +69,7 @@ def missing_from(reference):
             for section in parts.get(module.__name__, "").split("\n## ")
         ]
         public = {name: getattr(module, name) for name in module.__all__}
-        for name, thing in (public | ({"Jitted": Jitted} if module is ft else {})).items():
+        for name, thing in public.items():
             wanted = {name, *(member for member in members_of(thing) if not member.startswith("_"))}
             missing += [f"{name}: {word}" for word in sorted(min((wanted - words for words in sections), key=len))]
     return missing

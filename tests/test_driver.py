@@ -25,7 +25,7 @@ from other_libraries import StandIn, call_with
 
 import fusetrace as ft
 from fusetrace.errors import KernelError, SetupError
-from fusetrace.ir.target import Target, named_target
+from fusetrace.ir.target import Target
 from fusetrace.kernels.plan import Launch
 from fusetrace.runtime import backends, dlpack, driver, ffi, nvrtc
 from fusetrace.runtime.devices import device_at
@@ -88,8 +88,8 @@ def launch(loaded):
 def test_targets_are_read_from_the_device(isolated):
     assert isolated(driver.device_target, H100) == Target()
     a100 = isolated(driver.device_target, A100)
-    assert a100.bytes_per_us == pytest.approx(named_target("sm_80").bytes_per_us, rel=0.1)
-    assert a100 == dataclasses.replace(named_target("sm_80"), bytes_per_us=a100.bytes_per_us)
+    assert a100.bytes_per_us == pytest.approx(Target.named("sm_80").bytes_per_us, rel=0.1)
+    assert a100 == dataclasses.replace(Target.named("sm_80"), bytes_per_us=a100.bytes_per_us)
 
 
 def test_an_old_gpu_is_refused(isolated):

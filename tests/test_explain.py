@@ -62,3 +62,42 @@ def test_it_numbers_schedules_as_reschedule_does():
     low = ft.jit(lambda x: x / x.sum()).lower(MATRIX, target="sm_90")
     for number, schedule in enumerate(low.schedules):
         assert f"schedule {number}:\n    {str(schedule).splitlines()[0]}" in low.explain()
+
+
+def test_the_minimum_counts_each_byte_once():
+    def halves(x, w):
+        return ((x[:1024] * 2) @ w) * x[1024:]
+
+    assert "move 21.0 MB, which is 1.00 times" in explained(halves, Spec((2048, 1024), F32), Spec((1024, 1024), F32))
+    assert "move 8.4 MB, which is 1.00 times" in explained(lambda x: x[:1024] + x[1:1025], MATRIX)
+
+
+def test_it_tells_of_the_copy_before_an_update_in_place():
+    args = MATRIX, Spec((3,), jnp.int32), Spec((3, 1024), F32)
+    assert "updates `t` in place, so XLA first copies its 16.8 MB, unless it is donated" in explained(
+        lambda t, i, u: t.at[i].set(u), *args
+    )
+    assert "old values are needed too" in explained(lambda t, i, u: (t.at[i].set(u), t), *args)
+    text = explained(lambda t, i, u: jnp.exp(t).at[i].set(u), *args)
+    assert "copies" not in text
+
+
+def test_it_tells_when_rows_are_read_again():
+    low = ft.jit(lambda x: x / x.sum(1, keepdims=True)).lower(MATRIX, target="sm_90")
+    row, rows = (tiling.axes for tiling in low.schedules[0].tilings)
+    looping = ft.Schedule((ft.Tiling(row, step=8, thread=32, lane=4), ft.Tiling(rows, block=4096)))
+    assert "reads its rows again" in low.reschedule({0: looping}).explain()
+    assert "reads its rows again" not in low.explain()
+
+
+def test_a_small_array_that_is_read_one_element_at_a_time_has_a_reason_too():
+    assert re.search(
+        r"reads `b` .*, 4 bytes at a time: ", explained(lambda x, b: x + b, Spec((4096, 1001), F32), Spec((1001,), F32))
+    )
+
+
+def test_sections_are_numbered_as_in_the_source():
+    low = ft.jit(lambda x: (x.sum(0), x.max())).lower(Spec((8192, 1024), F32), target="sm_90")
+    told = re.findall(r"section (\d)\n(?:.*\n)*? +(x: .*)", low.explain())
+    written = re.findall(r"// (x: .*)\n(?://.*\n)*DEVICE void section(\d)", low.kernels[-1].source)
+    assert len(told) == 2 and told == [each[::-1] for each in written]

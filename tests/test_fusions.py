@@ -110,3 +110,13 @@ def test_the_scheduler_finds_what_the_segmenter_counted_on(rng):
     small = {"sm_count": 1, "threads_per_sm": 512, "threads_per_block": 256, "cluster_size": 2, "l2_bytes": 65536}
     target = replace(target_for(resolve_backend("auto")), shared_bytes_per_block=4096, **small)
     check(fn, jnp.asarray(rng.standard_normal((16, 64)), F32), jnp.int32(3), target=target)
+
+
+def test_a_constant_that_many_kernels_need_gets_none_of_its_own():
+    def fn(x, w):
+        for _ in range(10):
+            x = (x - x.mean(-1, keepdims=True)) @ w
+        return x
+
+    specs = jax.ShapeDtypeStruct((4096, 768), F32), jax.ShapeDtypeStruct((768, 768), F32)
+    assert len(ft.jit(fn).lower(*specs, target="sm_90").kernels) == 10

@@ -349,3 +349,14 @@ def test_launches_share_a_custom_call_only_around_library_calls(has_matmul, rng)
     assert (low.as_text().count("custom_call @fusetrace") < len(low.kernels)) == has_matmul
     for ours, theirs in zip(jit(fn)(x, w), fn(x, w), strict=True):
         np.testing.assert_array_equal(ours, theirs)
+
+
+def test_a_target_that_no_gpu_could_be_is_refused():
+    assert ft.Target.named("sm_80").cluster_size == 1
+    for fields, words in [
+        ({"arch": "sm_80"}, "no clusters"),
+        ({"sm_count": 0}, "positive"),
+        ({"l2_bytes": 1.5}, "integer"),
+    ]:
+        with pytest.raises(ValueError, match=words):
+            ft.Target(**fields)

@@ -7,6 +7,7 @@ import pytest
 
 PACKAGE = Path(__file__).parents[1] / "fusetrace"
 LAYERS = [
+    "version",
     "errors",
     "compat",
     "ir",

@@ -70,7 +70,7 @@ def test_kernels_that_share_a_name_and_loops_and_libraries_are_told_apart(log):
         ("fusetrace_sin", (0,), 1, 16),
         ("fusetrace_sin", (1,), 3, 12),
     ]
-    assert [(k.bytes, k.floor_us, k.share_of_floor, k.gigabytes_per_second) for k in result.kernels] == [
+    assert [(k.bytes_per_launch, k.floor_us, k.share_of_floor, k.gigabytes_per_second) for k in result.kernels] == [
         (32768, 8, 0.5, 2.048),
         (8192, 6, 0.5, 2.048),
     ]
@@ -108,7 +108,12 @@ def test_without_times_it_has_all_else():
     layers = ft.jit(lambda x, w: jnp.tanh(jnp.tanh(x @ w) @ w), target="sm_90")
     result = ft.profile(layers, spec, spec)
     (kernel,) = result.kernels
-    assert (kernel.numbers, kernel.launches, kernel.bytes, kernel.spill_bytes) == ((0, 1), 2, 4 * spec.size, 0)
+    assert (kernel.numbers, kernel.launches, kernel.bytes_per_launch, kernel.spill_bytes) == (
+        (0, 1),
+        2,
+        4 * spec.size,
+        0,
+    )
     assert 8 <= kernel.registers <= 64 and 0.5 <= kernel.occupancy <= 1
     assert kernel.us is kernel.share_of_floor is result.us is result.speedup is None
     assert result.floor_us == pytest.approx(6 * spec.size / 3.04e6)

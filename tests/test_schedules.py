@@ -16,6 +16,7 @@ from fusetrace.passes.manager import run_passes
 from fusetrace.passes.schedule import ranked_schedules
 from fusetrace.passes.schedule.keep import row_values
 from fusetrace.passes.schedule.legality import check_schedule
+from fusetrace.passes.schedule.model import folded_by
 from fusetrace.runtime.backends import resolve_backend, target_for
 from fusetrace.runtime.execute import execute
 from fusetrace.testing import check
@@ -58,7 +59,7 @@ def quantise(x):
 
 def traits(scheduled):
     schedule = scheduled.schedule
-    folds = [schedule.folded_by(fold) for _, fold in scheduled.section.of_kind(Folded)]
+    folds = [folded_by(schedule, fold) for _, fold in scheduled.section.of_kind(Folded)]
     folded = [schedule.tilings[number] for numbers in folds for number in numbers]
     present = {
         "cluster": schedule.cluster > 1,
@@ -145,6 +146,7 @@ def test_an_illegal_schedule_is_refused_with_the_reason():
     for changes, words in [
         ({"thread": 1, "rep": 1}, "cover only"),
         ({"thread": 2048}, "threads"),
+        ({"step": 10**400}, "more steps than"),
         ({"rank": 16}, "cluster"),
         ({"block": 2}, "2 parts"),
     ]:

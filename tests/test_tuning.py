@@ -27,6 +27,7 @@ from fusetrace.tuning.records import schedule_from, schedule_record
 pytestmark = pytest.mark.filterwarnings("error:fusetrace autotuning")
 
 X = np.linspace(-1, 1, 48 * 256, dtype=np.float32).reshape(48, 256)
+EMPTY_FILE = {"format": "fusetrace-tuning", "version": 1, "entries": []}
 
 
 class ScriptedTimer:
@@ -247,6 +248,15 @@ def test_an_illegal_entry_is_ignored_and_left_intact(timer, path, damage):
         retuned = lower(double, X, autotune=path)
     assert entries(path)[0] == illegal and len(entries(path)) == 2
     assert final_schedules(lower(double, X, autotune=path)) == final_schedules(retuned)
+
+
+@pytest.mark.parametrize("forget", [os.remove, lambda path: path.write_text(json.dumps(EMPTY_FILE))])
+def test_a_function_is_tuned_again_once_its_entry_is_gone(timer, path, forget):
+    tuned = ft.jit(functools.partial(double), autotune=path)
+    tuned.lower(X), tuned.lower(X)
+    forget(path)
+    tuned.lower(X)
+    assert len(entries(path)) == 1
 
 
 def test_a_file_of_version_1_still_opens(no_timer):

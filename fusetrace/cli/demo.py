@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from fusetrace.frontend.jit import jit
+from fusetrace.ir.words import counted
 from fusetrace.runtime.backends import resolve_backend
 from fusetrace.testing import check
 from fusetrace.timing import TimingError, device_times
@@ -96,7 +97,7 @@ def _show_kernels(example: Example, options: argparse.Namespace) -> None:
     lowered = jit(example.fn, fallback="error").lower(*specs)
     for kernel in lowered.kernels:
         print(
-            f"  kernel {kernel.name}: {np.prod(kernel.grid)} blocks of {np.prod(kernel.block)} threads, "
+            f"  kernel {kernel.name}: {counted(kernel.grid[0], 'block')} of {counted(kernel.block[0], 'thread')}, "
             f"reads {kernel.bytes_read / 1e6:.1f} MB, writes {kernel.bytes_written / 1e6:.1f} MB"
         )
         if options.source:

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from fusetrace.display.markup import Content, Html, code_cell, folded, join, lines, note, table, tag, tint
 from fusetrace.display.places import place
 from fusetrace.ir.words import counted
+from fusetrace.kernels.plan import PRELUDE_END
 
-_PRELUDE_END = "// The prelude ends here.\n"
 _MOST_LINES = 600
 _QUOTE = re.compile(r"( *)// (.*?):(\d+) `(.*)`")
 _KEYWORDS = (
@@ -46,7 +46,7 @@ def preformatted(text: str) -> Html:
 
 def split_prelude(source: str) -> tuple[str, str]:
     """The part of a kernel's source that all kernels share, and the rest."""
-    prelude, marker, own = source.partition(_PRELUDE_END)
+    prelude, marker, own = source.partition(PRELUDE_END)
     return (prelude, own.strip("\n")) if marker else ("", source)
 
 

@@ -1,6 +1,6 @@
 """A program or a plan from afar: its graph with each launch in a colour, or its steps where the graph is too big."""
 
-from collections import Counter, defaultdict
+from collections import ChainMap, Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -8,7 +8,7 @@ from typing import Any
 from fusetrace.display.drawing import Box, draw
 from fusetrace.display.graphs import MOST_DRAWN, node_box, operation
 from fusetrace.display.markup import Html, figure, folded, join, note, tag, tint
-from fusetrace.ir.nodes import Call, Constant, Fold, Graph, Input, Map, Result, Scatter, Source
+from fusetrace.ir.nodes import Call, Constant, Fold, Graph, Input, Map, Result, Scatter, Source, upstream
 from fusetrace.ir.ops import OPS
 from fusetrace.ir.program import Bundle, Evaluate, Program
 from fusetrace.ir.words import counted, listed, shortened, size
@@ -42,6 +42,7 @@ class Launched:
 
 def launches_of(stage: Program[Any] | Plan) -> list[Launched]:
     graph = stage.graph
+    given = dict.fromkeys(node_id for node_id, node in enumerate(graph.nodes) if isinstance(node, Input | Result))
     kinds: dict[object, int] = {}
     launches: list[Launched] = []
     for step in stage.steps:
@@ -50,12 +51,12 @@ def launches_of(stage: Program[Any] | Plan) -> list[Launched]:
         parts = step.segments if isinstance(step, Bundle) else (step,)
         inputs = tuple(dict.fromkeys(node_id for part in parts for node_id in part.inputs))
         outputs = tuple(dict.fromkeys(node_id for part in parts for node_id in part.outputs))
-        computed = _between(graph, inputs, outputs)
+        computed = frozenset(upstream(graph.nodes, outputs, ChainMap(dict.fromkeys(inputs), given)))
         if isinstance(step, Bundle):
             key: object = tuple(id(segment.work) for segment in step.segments)
             label, nbytes = _label(graph, computed), sum(graph[node_id].nbytes for node_id in (*inputs, *outputs))
         else:
-            key, kernel = id(step.kernel), step.kernel
+            key = kernel = step.kernel
             label, nbytes = kernel.name.removeprefix("fusetrace_"), kernel.bytes_read + kernel.bytes_written
         kind = kinds.setdefault(key, len(kinds))
         sources = Counter(graph[node_id].source for node_id in sorted(computed) if graph[node_id].source)
@@ -69,15 +70,6 @@ def by_kind(launches: Sequence[Launched]) -> list[list[Launched]]:
     for launch in launches:
         alike[launch.kind].append(launch)
     return list(alike.values())
-
-
-def _between(graph: Graph, inputs: Sequence[int], outputs: Sequence[int]) -> frozenset[int]:
-    seen, pending = set(inputs), list(outputs)
-    while pending:
-        if (node_id := pending.pop()) not in seen and not isinstance(graph[node_id], Input | Result):
-            seen.add(node_id)
-            pending += graph[node_id].operands
-    return frozenset(seen.difference(inputs))
 
 
 def _label(graph: Graph, computed: frozenset[int]) -> str:

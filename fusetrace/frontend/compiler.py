@@ -12,9 +12,10 @@ from fusetrace.errors import CompileError, UnsupportedError
 from fusetrace.frontend.call import wrap_body
 from fusetrace.frontend.options import Options
 from fusetrace.ir.nodes import Call, Graph, Input, Node, Source
+from fusetrace.ir.program import Evaluate
 from fusetrace.ir.target import Target
 from fusetrace.ir.words import array_type
-from fusetrace.kernels.plan import Evaluate, Plan
+from fusetrace.kernels.plan import Plan
 from fusetrace.passes.manager import run_passes
 from fusetrace.runtime import plans
 from fusetrace.runtime.backends import checking
@@ -28,7 +29,7 @@ REMEMBERED_COMPILATIONS = 32
 
 def compile_jaxpr(jaxpr: Jaxpr, options: Options, target: Target) -> Stages:
     """The stages of a jaxpr, whose constants become leading inputs. Its loop bodies are compiled separately."""
-    stages = _compile_jaxpr(jaxpr, options, target, checking())
+    stages = _compile_jaxpr(jaxpr, options, target, _circumstances(options))
     _refuse_planned_fallbacks(plan_of(stages), options)
     return stages
 
@@ -38,7 +39,7 @@ def plan_for(jaxpr: Jaxpr, options: Options, target: Target) -> Plan:
     if checking() or options != Options(options.backend, options.fallback, options.target):
         return plan_of(compile_jaxpr(jaxpr, options, target))
     graph = _remembered_graph(jaxpr, options)
-    plan = plans.fetch(graph, target, lambda: plan_of(_compile_jaxpr(jaxpr, options, target, False)))
+    plan = plans.fetch(graph, target, lambda: plan_of(_compile_jaxpr(jaxpr, options, target, _circumstances(options))))
     _refuse_planned_fallbacks(plan, options)
     return plan
 
@@ -52,8 +53,19 @@ def _remembered_graph(jaxpr: Jaxpr, options: Options) -> Graph:
     return trace_graph(jaxpr, options)
 
 
+def _circumstances(options: Options) -> object:
+    """What else decides a compilation: whether it is verified, and the state of the tuning file."""
+    if options.tuning_file is None:
+        return checking()
+    try:
+        status = options.tuning_file.stat()
+    except OSError:
+        return object()  # It may have been deleted so as to tune again.
+    return checking(), status.st_mtime_ns, status.st_size
+
+
 @functools.lru_cache(maxsize=REMEMBERED_COMPILATIONS)
-def _compile_jaxpr(jaxpr: Jaxpr, options: Options, target: Target, verify: bool) -> Stages:
+def _compile_jaxpr(jaxpr: Jaxpr, options: Options, target: Target, _cache_key: object) -> Stages:
     return compile_graph(_remembered_graph(jaxpr, options), options, target)
 
 

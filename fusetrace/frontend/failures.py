@@ -12,7 +12,7 @@ from fusetrace.errors import CompileError, FusetraceError, KernelError, SetupErr
 from fusetrace.frontend.compiler import function_name
 from fusetrace.frontend.options import Options
 from fusetrace.frontend.repro import repro_script
-from fusetrace.ir.nodes import Graph, Node, Source
+from fusetrace.ir.nodes import Graph, Node, Source, upstream
 from fusetrace.ir.target import Target
 from fusetrace.kernels.plan import Launch, Plan
 from fusetrace.runtime import bridge
@@ -62,12 +62,8 @@ def execute_or_blame(plan: Plan, args: Sequence[Any], backend: str) -> list[Any]
 
 def lines_of(launch: Launch, graph: Graph) -> tuple[Source, ...]:
     """Those of the nodes that the launch computes, in program order."""
-    computed, pending, loaded = set(), list(launch.outputs), set(launch.inputs)
-    while pending:
-        if (node_id := pending.pop()) not in computed and node_id not in loaded:
-            computed.add(node_id)
-            pending.extend(graph[node_id].operands)
-    return tuple(dict.fromkeys(source for node_id in sorted(computed) if (source := graph[node_id].source)))
+    computed = upstream(graph.nodes, launch.outputs, set(launch.inputs))
+    return tuple(dict.fromkeys(source for node_id in computed if (source := graph[node_id].source)))
 
 
 def _line_in_hand(error: BaseException) -> tuple[Source, ...]:

@@ -23,7 +23,7 @@ from fusetrace.frontend.options import Options
 from fusetrace.frontend.sharding.partition import Placement
 from fusetrace.frontend.sharding.regions import run_sharded
 from fusetrace.runtime.backends import resolve_backend, target_for
-from fusetrace.runtime.execute import as_physical
+from fusetrace.tracer.avals import as_physical
 
 
 def lower_call(ctx: mlir.LoweringRuleContext, *args: Any, call_jaxpr: Jaxpr, options: Options, platform: str) -> Any:

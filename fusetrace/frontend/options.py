@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, get_args
 
-from fusetrace.ir.target import Target, named_target
+from fusetrace.ir.target import Target
 from fusetrace.kernels.pipeline import Pipeline
 from fusetrace.passes.manager import Pass
 from fusetrace.tuning.autotuner import Autotuner
@@ -34,6 +34,8 @@ class Options:
             raise TypeError(f"pipeline must be a fusetrace.Pipeline, not {self.pipeline!r}")
         if self.pipeline is not None and "emit" not in self.pipeline.names:
             raise ValueError('a function needs a pipeline that reaches "emit"; use `Pipeline.run` to stop earlier')
+        if self.pipeline is not None and not {"schedule", "index"} <= set(self.pipeline.names):
+            raise ValueError('a pipeline needs passes named "schedule" and "index", whose stages `Lowered` reads')
 
     @property
     def passes(self) -> Pipeline:
@@ -49,7 +51,7 @@ class Options:
 
 def as_target(target: Target | str | None) -> Target | None:
     if isinstance(target, str):
-        return named_target(target)
+        return Target.named(target)
     if target is None or isinstance(target, Target):
         return target
     raise TypeError(f"target must be a fusetrace.Target or a name such as 'sm_90', not {target!r}")

@@ -105,11 +105,11 @@ def _evaluate_as_one(node: Node, *operands: Any) -> Any:
     """The nodes that take many JAX ops, each of which would otherwise be compiled on its own."""
     match node:
         case Iota():
-            return _everywhere(node.index, node.shape, _grid(node.shape)).astype(node.dtype.numpy)
+            return _everywhere(node.index, node.shape, index_grid(node.shape)).astype(node.dtype.numpy)
         case View():
-            return _read(operands[0], node.index, node.shape, _grid(node.shape))
+            return _read(operands[0], node.index, node.shape, index_grid(node.shape))
         case Gather():
-            return _read(operands[0], node.index, node.shape, _grid(node.shape, operands[1:], node.limits))
+            return _read(operands[0], node.index, node.shape, index_grid(node.shape, operands[1:], node.limits))
         case Pad():
             return _pad(node, *operands)
         case Scatter():
@@ -124,7 +124,7 @@ def _evaluate_as_one(node: Node, *operands: Any) -> Any:
     raise TypeError(f"a node of the kind {type(node).__name__} cannot be evaluated")
 
 
-def _grid(shape: Shape, positions: Sequence[Any] = (), limits: Sequence[int] = ()) -> dict[Var, Any]:
+def index_grid(shape: Shape, positions: Sequence[Any] = (), limits: Sequence[int] = ()) -> dict[Var, Any]:
     """The value of each index variable at every element, in the widest integer type that is enabled."""
     dtype = jnp.result_type(int)
     grid = {var: lax.broadcasted_iota(dtype, shape, axis) for axis, var in enumerate(axis_vars(shape))}
@@ -144,7 +144,7 @@ def _read(array: Any, index: Sequence[Index], shape: Shape, grid: dict[Var, Any]
 def _pad(node: Pad, array: Any, fill: Any) -> Any:
     if array.size == 0:
         return fill
-    grid, inside = _grid(node.shape), jnp.ones(node.shape, bool)
+    grid, inside = index_grid(node.shape), jnp.ones(node.shape, bool)
     for guard in node.guards:
         inside &= guard.holds(grid)
     return lax.select(inside, _read(array, node.index, node.shape, grid), fill)
@@ -154,7 +154,7 @@ def _scatter(node: Scatter, target: Any, updates: Any, valid: Any, *positions: A
     """One update after another, in row-major order."""
     if updates.size == 0:
         return target
-    grid = _grid(updates.shape, positions, node.limits)
+    grid = index_grid(updates.shape, positions, node.limits)
     addresses = _everywhere(flatten(node.index, node.shape), updates.shape, grid)
 
     def update_one(flat: Any, entry: tuple[Any, Any, Any]) -> tuple[Any, None]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -222,7 +222,7 @@ class Graph:
         return self.nodes[node_id]
 
     def __str__(self) -> str:
-        from fusetrace.ir.printer import format_graph
+        from fusetrace.ir.printer import format_graph  # Here, since the printer needs the classes above.
 
         return format_graph(self)
 
@@ -247,3 +247,15 @@ def coordinates(shape: Sequence[int]) -> tuple[Index, ...]:
 
 def position_var(number: int, limit: int) -> Var:
     return Var(f"p{number}", limit)
+
+
+def upstream(nodes: Sequence[Node], roots: Iterable[int], stop: Container[int] = ()) -> list[int]:
+    """The roots and all that they are computed from, by number. It leaves out `stop`, and does not look behind it."""
+    found: set[int] = set()
+    pending = list(roots)
+    while pending:
+        node_id = pending.pop()
+        if node_id not in found and node_id not in stop:
+            found.add(node_id)
+            pending.extend(nodes[node_id].operands)
+    return sorted(found)

@@ -1,6 +1,8 @@
 """The GPU that a program is compiled for."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, fields
+from numbers import Integral, Real
 
 WARP = 32
 MOST_BLOCKS = 2**31 - 1
@@ -8,8 +10,12 @@ MOST_BLOCKS = 2**31 - 1
 KIB = 1024
 MIB = KIB * KIB
 
+_WITHOUT_CLUSTERS = ("sm_80", "sm_86", "sm_87", "sm_89")
+_BLOCKS_PER_SM = {"sm_86": 16, "sm_87": 16, "sm_89": 24, "sm_120": 24, "sm_121": 24}
+"""Where it is not 32."""
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, kw_only=True)
 class Target:
     """What the passes may know about a GPU. The defaults describe an H100 SXM."""
 
@@ -28,19 +34,38 @@ class Target:
     buffers_per_launch: int = 4000
     """Pointers that fit in a kernel's parameters."""
 
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            value, kind = getattr(self, field.name), Integral if field.type is int else Real
+            if field.type is not str and not (isinstance(value, kind) and 0 < float(value) < math.inf):
+                what = "integer" if kind is Integral else "number"
+                raise ValueError(f"a Target's {field.name} must be a positive {what}, not {value!r}")
+        if self.arch in _WITHOUT_CLUSTERS and self.cluster_size > 1:
+            raise ValueError(f"{self.arch} has no clusters: give cluster_size=1, or start from Target.named('sm_80')")
+
+    @staticmethod
+    def named(arch: str) -> "Target":
+        """The data-centre GPU of an architecture: an A100, an H100 SXM or a B200."""
+        for target in _TARGETS:
+            if target.arch == arch:
+                return target
+        known = ", ".join(repr(target.arch) for target in _TARGETS)
+        raise ValueError(f"unknown target {arch!r}: use one of {known}, or pass a fusetrace.Target")
+
 
 _TARGETS = (
-    Target("sm_80", 108, shared_bytes_per_block=163 * KIB, cluster_size=1, l2_bytes=40 * MIB,
+    Target(arch="sm_80", sm_count=108, shared_bytes_per_block=163 * KIB, cluster_size=1, l2_bytes=40 * MIB,
            bytes_per_us=1.75e6, cycles_per_us=1410.0),
     Target(),
-    Target("sm_100", 148, l2_bytes=126 * MIB, bytes_per_us=6.8e6, cycles_per_us=1965.0),
+    Target(arch="sm_100", sm_count=148, l2_bytes=126 * MIB, bytes_per_us=6.8e6, cycles_per_us=1965.0),
 )  # fmt: skip
 
 
-def named_target(arch: str) -> Target:
-    """The data-centre GPU of an architecture: an A100, an H100 SXM or a B200."""
-    for target in _TARGETS:
-        if target.arch == arch:
-            return target
-    known = ", ".join(repr(target.arch) for target in _TARGETS)
-    raise ValueError(f"unknown target {arch!r}: use one of {known}, or pass a fusetrace.Target")
+def most_blocks_per_sm(target: Target) -> int:
+    return _BLOCKS_PER_SM.get(target.arch, 32)
+
+
+def constructor_text(target: Target) -> str:
+    """The Python expression for it, with the fields that are not at their default."""
+    changed = (field.name for field in fields(Target) if getattr(target, field.name) != field.default)
+    return f"Target({', '.join(f'{name}={getattr(target, name)!a}' for name in changed)})"

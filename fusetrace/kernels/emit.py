@@ -13,11 +13,11 @@ from fusetrace.ir.target import Target
 from fusetrace.kernels.dispatch import Dispatch, parameters, used_inputs
 from fusetrace.kernels.functions import define_combiner, define_reducer
 from fusetrace.kernels.lower import BLOCK
-from fusetrace.kernels.plan import Kernel, Launch, Plan
+from fusetrace.kernels.plan import PRELUDE_END, Kernel, Launch, Plan
 from fusetrace.kernels.scalar import prelude_files
 from fusetrace.kernels.statements import Routine, format_statements
 from fusetrace.passes.index.loops import SIZE
-from fusetrace.passes.schedule.model import tiling_name
+from fusetrace.passes.schedule.model import describe_tiling, tiling_name
 
 _PRELUDE: Mapping[str, str] = MappingProxyType(
     {
@@ -158,7 +158,7 @@ def _definitions(routines: Sequence[Routine]) -> Iterator[str]:
     dtypes = {value.dtype for value in values} | {node.dtype for node in nodes}
     for file in ("device.cuh", *prelude_files(ops, dtypes), "memory.cuh", *["folds.cuh"] * bool(reducers)):
         yield _PRELUDE[file]
-    yield "// The prelude ends here.\n"
+    yield PRELUDE_END
     for lines in (*map(define_reducer, reducers), *map(define_combiner, combiners)):
         yield "\n".join(lines) + "\n"
 
@@ -167,7 +167,7 @@ def _function(name: str, routine: Routine) -> Iterator[str]:
     scheduled = routine.addressed.scheduled
     size, summary = routine.addressed.loops.size, str(scheduled.schedule).splitlines()
     if size:
-        tiling = scheduled.schedule.tilings[size.tiling].describe(str(of(size.var) * size.unit))
+        tiling = describe_tiling(scheduled.schedule.tilings[size.tiling], str(of(size.var) * size.unit))
         summary[size.tiling] = f"{tiling_name(size.tiling)}: {tiling}"
     yield from (f"// {line}" for line in summary)
     numbers = [BLOCK, *[SIZE] * (size is not None)]

@@ -7,15 +7,14 @@ from typing import Any
 
 from fusetrace.ir.nodes import Call, Input, Partial, Result, Source, View
 from fusetrace.ir.program import Bundle, Evaluate, Program, Segment
-from fusetrace.ir.section import Buffer, Store
+from fusetrace.ir.section import Buffer, Load, Store, Total
 from fusetrace.ir.words import array_type, counted, listed, size
 from fusetrace.kernels.plan import Kernel, Launch, Plan
 from fusetrace.kernels.widths import why_narrow
-from fusetrace.passes.contiguity import VECTOR_BITS
+from fusetrace.passes.contiguity import VECTOR_BITS, Reach, joint_footprint, reach
 from fusetrace.passes.index import Addressed
-
-_NOTABLE_SHARE = 50
-"""Why an access is narrow is told only if it moves this fraction (1/n) of its section's bytes."""
+from fusetrace.passes.schedule.keep import fold_depths, row_values
+from fusetrace.passes.schedule.model import Scheduled, folded_by, open_totals
 
 
 def explain(stages: Mapping[str, Any], input_names: Sequence[str] = ()) -> str:
@@ -25,6 +24,15 @@ def explain(stages: Mapping[str, Any], input_names: Sequence[str] = ()) -> str:
 
 def _at(source: Source | None) -> str:
     return f" at {source}" if source else ""
+
+
+def _reads_rows_again(scheduled: Scheduled) -> bool:
+    section, schedule, broadcast = scheduled.section, scheduled.schedule, scheduled.contiguity.broadcast
+    rows, depths = row_values(broadcast), fold_depths(broadcast)
+    later = section.upstream([each for each in rows if depths[each]], lambda each: each not in rows)
+    looping = (fold for value_id, fold in section.of_kind(Total) if value_id not in open_totals(section))
+    has_passes = any(schedule.tilings[number].step > 1 for fold in looping for number in folded_by(schedule, fold))
+    return has_passes and not schedule.keep_in_shared and any(isinstance(section.values[each], Load) for each in later)
 
 
 class _Explainer:
@@ -44,6 +52,7 @@ class _Explainer:
 
     def lines(self) -> Iterator[str]:
         yield self._summary()
+        yield from (line for number in range(len(self.launches)) for line in self._copies(number))
         number = 0
         for step, planned in zip(self.program.steps, self.plan.steps, strict=True):
             if isinstance(step, Bundle) and isinstance(planned, Launch):
@@ -71,18 +80,26 @@ class _Explainer:
             each for step in self.plan.steps if isinstance(step, Evaluate) for each in self.graph[step.node].operands
         }
         for_jax.update(self.graph.outputs)
-        touched: Counter[int] = Counter()
-        for launch in self.program.steps:
-            together: Counter[int] = Counter()
-            for segment in launch.segments if isinstance(launch, Bundle) else ():
-                contiguity, nodes = segment.work.scheduled.contiguity, self._nodes(segment)
-                for walk in contiguity.walks:
-                    access = contiguity.access(walk)
-                    node = nodes[access.buffer]
-                    if node in for_jax if isinstance(access, Store) else node not in self.makers:
-                        together[node] += walk.footprint
-            touched |= together
-        return sum(min(count, self.graph[node].nbytes) for node, count in touched.items())
+        touched: dict[int, list[Reach]] = defaultdict(list)
+        for segment in self.program.segments():
+            contiguity, nodes = segment.work.scheduled.contiguity, self._nodes(segment)
+            for walk in contiguity.walks:
+                access = contiguity.access(walk)
+                node = nodes[access.buffer]
+                if node in for_jax if isinstance(access, Store) else node not in self.makers:
+                    touched[node].append(reach(access, walk))
+        return sum(map(joint_footprint, touched.values()))
+
+    def _copies(self, number: int) -> Iterator[str]:
+        """Of the arrays that a kernel updates in place, but whose old values are still needed."""
+        launch = self.launches[number]
+        for node_id in (launch.inputs[position] for position, _ in launch.aliases):
+            node, name = self.graph[node_id], self._name(node_id, False)
+            copy = f"Kernel {number} updates {name} in place, so XLA first copies its {size(node.nbytes)}"
+            if node_id in self.graph.outputs or self.readers[node_id][-1] > number:
+                yield f"{copy}, since the old values are needed too."
+            elif isinstance(node, Input):
+                yield f"{copy}, unless it is donated."
 
     def _evaluation(self, step: Evaluate) -> Iterator[str]:
         node = self.graph[step.node]
@@ -100,7 +117,7 @@ class _Explainer:
             f"reads {size(kernel.bytes_read)}, writes {size(kernel.bytes_written)}"
         )
         alike: dict[int, list[Segment[Addressed]]] = {}
-        for segment in bundle.segments:
+        for segment in sorted(bundle.segments, key=lambda each: each.work.scheduled.schedule.blocks):  # As `emit` does.
             alike.setdefault(id(segment.work), []).append(segment)
         is_alone = len(bundle.segments) == 1
         for place, (segment, *others) in enumerate(alike.values()):
@@ -114,6 +131,8 @@ class _Explainer:
         sources = dict.fromkeys(value.source for value in segment.work.section.values)
         yield from (f"{source}: {source.text.strip()}" for source in sources if source)
         yield from self._accesses(segment)
+        if _reads_rows_again(segment.work.scheduled):
+            yield "reads its rows again after a reduction, as they do not stay on chip; the bytes above count them once"
         yield f"schedule {self.schedule_numbers[segment.inputs, segment.outputs]}:"
         yield indent(str(segment.work.scheduled), "  ")
         yield from (f"ends because: {reason}" for reason in dict.fromkeys(self._endings(segment)))
@@ -128,18 +147,17 @@ class _Explainer:
         widths = {value_id: window.width for window in addressed.windows for value_id, _ in window.members}
         staged = zip(sorted(set(scheduled.schedule.staged)), addressed.tiles, strict=True)
         widths |= {value_id: tile.outside.width for value_id, tile in staged}
-        total = sum(walk.footprint for walk in contiguity.walks)
         lines: dict[tuple[Buffer, int], str] = {}
         for walk in contiguity.walks:
             access, width = contiguity.access(walk), widths.get(walk.value, 1)
             node = self.graph[nodes[access.buffer]]
-            is_store = isinstance(access, Store)
+            is_store, nbytes = isinstance(access, Store), width * access.dtype.bits / 8
             text = (
                 f"{'writes' if is_store else 'reads'} {self._name(nodes[access.buffer], is_store)} "
                 f"({access.buffer.name}: {array_type(node)}), "
-                f"{width * access.dtype.bits / 8:g} bytes at a time"
+                f"{nbytes:g} byte{'s' * (nbytes != 1)} at a time"
             )
-            if width * access.dtype.bits < VECTOR_BITS and walk.footprint * _NOTABLE_SHARE >= total:
+            if width * access.dtype.bits < VECTOR_BITS:
                 text += f": {why_narrow(scheduled, walk, width)}"
             lines.setdefault((access.buffer, width), text)
         yield from lines.values()

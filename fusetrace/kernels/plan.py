@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 from fusetrace.ir.nodes import Graph
 from fusetrace.ir.program import Evaluate
 
-__all__ = ["Evaluate", "Kernel", "Launch", "Plan"]
+PRELUDE_END = "// The prelude ends here.\n"
+"""In a kernel's source, what follows this line is its own."""
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """Why an access moves less than a full vector at a time, in words."""
 
 from fusetrace.ir.section import Access, Update
+from fusetrace.ir.words import counted
 from fusetrace.passes.contiguity import VECTOR_BITS, Walk
 from fusetrace.passes.schedule import Scheduled
 
@@ -13,7 +14,7 @@ def why_narrow(scheduled: Scheduled, walk: Walk, width: int) -> str:
     if isinstance(access, Update):
         return "a scatter stores each element by itself"
     if walk.footprint * 8 < VECTOR_BITS:
-        return f"only {walk.footprint} bytes of it are used"
+        return f"it uses only {counted(walk.footprint, 'byte')}"
     tilings = scheduled.schedule.tilings
     along = next((tiling for tiling in tilings if tiling.axes[-1] == walk.fastest), None)
     if tilings[0].axes[-1] not in varies and (along is None or along.lane == 1):

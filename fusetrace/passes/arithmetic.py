@@ -11,7 +11,7 @@ from fusetrace.passes.repeatable import must_be_repeatable
 from fusetrace.passes.simplify import rewrite
 from fusetrace.passes.simplify.shapes import varying_axes
 
-_APPROXIMATIONS = {op: f"fast_{op}" for op in ("exp", "div", "logistic", "tanh") if f"fast_{op}" in OPS}
+_APPROXIMATIONS = {op: f"fast_{op}" for op in ("exp", "div", "logistic", "tanh")}
 _SHARED_BY = 4
 """How many quotients must share a divisor for its reciprocal to pay."""
 
@@ -64,7 +64,7 @@ def _hides_error(user: Node, is_coarse: bool) -> bool:
         case Map(op="convert"):
             return user.dtype in (BF16, F16)
         case Map():
-            return is_coarse and (OPS[user.op].smooth or user.op == "select")
+            return is_coarse and OPS[user.op].smooth
         case Reduce():
             return is_coarse and user.reducer.name in ("add", "max", "min")
     return is_coarse and isinstance(user, View | Pad | Concat | Gather)

@@ -1,8 +1,10 @@
 """How each access moves through memory along each axis. There are no flags: only the real strides."""
 
 import math
-from collections import Counter
+from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from fusetrace.ir.index import Index, Remainder, Var
 from fusetrace.ir.section import Access, Buffer, Section, StoreParts
@@ -47,12 +49,11 @@ class Contiguity:
 
     def footprint(self, kind: type[Access]) -> int:
         """The bytes that the accesses of this kind touch, together."""
-        touched: Counter[Buffer] = Counter()
+        touched: dict[Buffer, list[Reach]] = defaultdict(list)
         for walk in self.walks:
             if isinstance(access := self.access(walk), kind):
-                parts = access.parts if isinstance(access, StoreParts) else 1
-                touched[access.buffer] += walk.footprint * (parts or 1)
-        return sum(min(size, -(-buffer.size * buffer.dtype.bits // 8)) for buffer, size in touched.items())
+                touched[access.buffer].append(reach(access, walk))
+        return sum(map(joint_footprint, touched.values()))
 
     def __str__(self) -> str:
         lines = []
@@ -64,6 +65,35 @@ class Contiguity:
             )
             lines.append(f"{self.access(walk).buffer.name} (v{walk.value}): strides {{{strides}}}; {shape}")
         return "\n".join(lines)
+
+
+class Reach(NamedTuple):
+    """The bytes of a buffer between which an access stays, and how many of them it touches."""
+
+    start: int
+    stop: int
+    footprint: int
+    operands: tuple[int, ...] = ()
+    """They tell apart two gathers."""
+
+
+def reach(access: Access, walk: Walk) -> Reach:
+    parts = (access.parts or 1) if isinstance(access, StoreParts) else 1
+    first, size = max(access.index.low, 0), access.buffer.size
+    end = size if parts > 1 else min(access.index.high + 1, size)
+    bits = access.dtype.bits
+    return Reach(first * bits // 8, -(-end * bits // 8), walk.footprint * parts, access.operands)
+
+
+def joint_footprint(reaches: Iterable[Reach]) -> int:
+    """Of some accesses of one buffer. Unequal ones are taken to touch different bytes, as far as there is room."""
+    joined: list[Reach] = []
+    for each in sorted(set(reaches)):
+        if joined and each.start < joined[-1].stop:
+            last = joined.pop()
+            each = Reach(last.start, max(last.stop, each.stop), last.footprint + each.footprint)
+        joined.append(each)
+    return sum(min(each.footprint, max(each.stop - each.start, 0)) for each in joined)
 
 
 def analyse_contiguity(broadcast: Broadcast) -> Contiguity:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from fusetrace.ir.target import KIB, WARP, Target
+from fusetrace.ir.target import KIB, WARP, Target, most_blocks_per_sm
 from fusetrace.kernels.plan import Kernel, Launch, Plan
 from fusetrace.passes.manager import Pass
 from fusetrace.runtime import cache, nvrtc
@@ -16,8 +16,6 @@ _REGISTER_GRAIN = 8
 _SHARED_GRAIN = 128
 _RESERVED_SHARED_BYTES = KIB
 """The driver's, in each block."""
-_MOST_BLOCKS_PER_SM = {"sm_86": 16, "sm_87": 16, "sm_89": 24, "sm_120": 24, "sm_121": 24}
-"""Where it is not 32."""
 
 
 def _label(kernel: Kernel) -> Kernel:
@@ -51,7 +49,7 @@ def occupancy(kernel: Kernel, registers: int, target: Target) -> float:
     warp_registers = _rounded_up(registers, _REGISTER_GRAIN) * WARP
     shared_bytes = _rounded_up(kernel.shared_bytes + _RESERVED_SHARED_BYTES, _SHARED_GRAIN)
     blocks = min(
-        _MOST_BLOCKS_PER_SM.get(target.arch, 32),
+        most_blocks_per_sm(target),
         most_warps // warps,
         _SCHEDULERS * (target.registers_per_sm // _SCHEDULERS // warp_registers) // warps,
         (target.shared_bytes_per_block + _RESERVED_SHARED_BYTES) // shared_bytes,

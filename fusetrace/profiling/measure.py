@@ -139,7 +139,7 @@ def _kernel_profiles(
             name=unlabelled(kernel.name),
             numbers=tuple(numbers[kernel.name]),
             launches=launches,
-            bytes=moved,
+            bytes_per_launch=moved,
             floor_us=launches * moved / target.bytes_per_us,
             us=_total(own),
             registers=used.registers if used else None,

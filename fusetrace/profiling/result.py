@@ -19,8 +19,8 @@ class KernelProfile:
     """Its positions in `Lowered.kernels`. They tell apart the kernels that share a name."""
     launches: int
     """As counted on the GPU. Without times, a loop's body counts once."""
-    bytes: int
-    """The footprint of one launch in global memory."""
+    bytes_per_launch: int
+    """Its footprint in global memory."""
     floor_us: float
     """The time that a large copy takes to move the bytes of all its launches."""
     us: float | None
@@ -33,7 +33,7 @@ class KernelProfile:
 
     @property
     def gigabytes_per_second(self) -> float | None:
-        return self.launches * self.bytes / self.us / 1000 if self.us else None
+        return self.launches * self.bytes_per_launch / self.us / 1000 if self.us else None
 
     @property
     def share_of_floor(self) -> float | None:
@@ -138,7 +138,7 @@ def _kernel_row(kernel: KernelProfile) -> Sequence[str]:
     return (
         f"{kernel.numbers[0]}: {kernel.name}",
         str(kernel.launches),
-        words.size(kernel.launches * kernel.bytes),
+        words.size(kernel.launches * kernel.bytes_per_launch),
         _figure(kernel.floor_us, ".1f"),
         _figure(kernel.us, ".1f"),
         _figure(kernel.gigabytes_per_second, ".0f"),

@@ -13,9 +13,9 @@ from fusetrace.errors import KernelError
 from fusetrace.ir.nodes import Call, Constant, Graph, Input, Result
 from fusetrace.kernels.plan import Launch, Plan
 from fusetrace.runtime.devices import ALIGNMENT, HOST_ORDINAL, Device, Enqueue, Memory
-from fusetrace.runtime.execute import as_physical
 from fusetrace.runtime.libraries import Allocate, Library
 from fusetrace.runtime.loading import load_all
+from fusetrace.tracer.avals import as_physical
 
 Array = np.ndarray[Any, Any]
 

@@ -5,13 +5,12 @@ from typing import Any
 
 import jax
 from jax import lax
-from jax.extend.core import Primitive
-from jax.interpreters import mlir
 
 from fusetrace.ir import interpreter
 from fusetrace.ir.nodes import Call, Graph, Input
+from fusetrace.ir.program import Evaluate
 from fusetrace.ir.target import MIB
-from fusetrace.kernels.plan import Evaluate, Launch, Plan
+from fusetrace.kernels.plan import Launch, Plan
 from fusetrace.runtime import bridge
 
 _MOST_PER_CALL = 6
@@ -101,22 +100,3 @@ def _launch(launches: Sequence[Launch], graph: Graph, values: Mapping[int, Any],
         types = [jax.ShapeDtypeStruct(shape, node.dtype.numpy) for shape, node in zip(shapes, outputs, strict=True)]
         results = bridge.launch_in_turn(placed, operands, types, aliases, backend)
         return {each: lax.reshape(result, graph[each].shape) for each, result in zip(made, results, strict=True)}
-
-
-def as_physical(value: Any) -> Any:
-    """A PRNG key's words; any other value as it is."""
-    return jax.random.key_data(value) if _is_key(jax.typeof(value)) else value
-
-
-def as_logical(value: Any, aval: Any) -> Any:
-    """A value of a graph, with all that a graph forgets of JAX's type: keys, weakness, sharding and varying axes."""
-    return value if jax.typeof(value) == aval else _retype_p.bind(value, aval=aval)
-
-
-def _is_key(aval: Any) -> bool:
-    return isinstance(aval, jax.core.ShapedArray) and jax.dtypes.issubdtype(aval.dtype, jax.dtypes.prng_key)
-
-
-_retype_p = Primitive("fusetrace_logical")
-_retype_p.def_abstract_eval(lambda value, *, aval: aval)
-mlir.register_lowering(_retype_p, lambda context, value, *, aval: [value])

@@ -14,12 +14,13 @@ from fusetrace.frontend.compiler import compile_jaxpr, plan_of
 from fusetrace.frontend.failures import lines_of
 from fusetrace.frontend.options import Options
 from fusetrace.ir.interpreter import evaluate
-from fusetrace.ir.nodes import Call, Graph, Input, Node, Result
+from fusetrace.ir.nodes import Call, Graph, Input, Node, Result, upstream
 from fusetrace.kernels.plan import Launch, Plan
 from fusetrace.runtime import bridge
 from fusetrace.runtime.backends import resolve_backend, target_for
 from fusetrace.testing.oracle import Oracle
 from fusetrace.testing.xla import KEEPING_CASTS, WITHOUT_YNNPACK
+from fusetrace.tracer.avals import as_physical
 
 
 def blame(fn: Callable[..., Any], args: Sequence[Any], options: Options, oracle: Oracle) -> str:
@@ -29,7 +30,7 @@ def blame(fn: Callable[..., Any], args: Sequence[Any], options: Options, oracle:
     jaxpr = jax.make_jaxpr(lambda *packed: fn(*map(strided.unpack, packed)))(*packed)
     stages = compile_jaxpr(jaxpr, options, options.target or target_for(backend))
     with jax.default_device(jax.devices("cpu")[0]):
-        inputs = [_on_cpu(_physical(x)) for x in (*compat.open_jaxpr(jaxpr)[1], *jax.tree.leaves(packed))]
+        inputs = [_on_cpu(as_physical(x)) for x in (*compat.open_jaxpr(jaxpr)[1], *jax.tree.leaves(packed))]
         for name, stage in stages.items():
             if isinstance(stage, Graph) and (problem := oracle.objection_to_values(_run_partly(stage, [], inputs))):
                 return f'The pass "{name}" is the first to go wrong: when its graph is interpreted, {problem}.'
@@ -61,12 +62,7 @@ def _run_partly(graph: Graph, launches: Sequence[Launch], inputs: Sequence[Any],
     values = {node_id: inputs[node.position] for node_id, node in enumerate(graph.nodes) if isinstance(node, Input)}
 
     def read(wanted: Sequence[int]) -> list[Any]:
-        missing, pending = set(), list(wanted)
-        while pending:
-            if (node_id := pending.pop()) not in values and node_id not in missing:
-                missing.add(node_id)
-                pending.extend(graph[node_id].operands)
-        for node_id in sorted(missing):
+        for node_id in upstream(graph.nodes, wanted, values):
             values[node_id] = _evaluate(graph[node_id], [values[operand] for operand in graph[node_id].operands])
         return [values[node_id] for node_id in wanted]
 
@@ -89,11 +85,6 @@ def _evaluate(node: Node, operands: list[Any]) -> Any:
 
 
 _evaluate_array = jax.jit(evaluate, static_argnums=0, compiler_options=WITHOUT_YNNPACK | KEEPING_CASTS)
-
-
-def _physical(value: Any) -> Any:
-    is_key = hasattr(value, "dtype") and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
-    return jax.random.key_data(value) if is_key else value
 
 
 def _on_cpu(value: Any) -> jax.Array:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from fusetrace.frontend.lowered import Lowered
 from fusetrace.ir.section import Apply, Folded
-from fusetrace.passes.schedule.model import PIECES, Scheduled
+from fusetrace.passes.schedule.model import PIECES, Scheduled, folded_by
 from fusetrace.testing.program import Program
 
 
@@ -38,7 +38,7 @@ def _of_section(scheduled: Scheduled) -> Iterator[str]:
         if isinstance(value, Apply):
             yield f"op: {value.op}"
         if isinstance(value, Folded):
-            tilings = [schedule.tilings[number] for number in schedule.folded_by(value)]
+            tilings = [schedule.tilings[number] for number in folded_by(schedule, value)]
             spanned = (piece for piece in PIECES for tiling in tilings if getattr(tiling, piece) > 1)
             yield from (f"fold: {type(value).__name__} across {piece}s" for piece in spanned)
             yield f"reducer: {value.reducer.name}"

@@ -20,6 +20,7 @@ from fusetrace.passes.schedule import Schedule, Scheduled, Tiling, choose_schedu
 from fusetrace.passes.schedule.candidates import ceil_div
 from fusetrace.passes.schedule.edit import with_schedule
 from fusetrace.passes.schedule.keep import row_values
+from fusetrace.passes.schedule.model import folded_by, greatest_shift
 from fusetrace.passes.segment import segment
 
 _MOST_ELEMENTS = 64
@@ -112,7 +113,7 @@ def _shared_bytes(scheduled: Scheduled, target: Target) -> int:
 def _is_modest(schedule: Schedule, contiguity: Contiguity) -> bool:
     """Whether the emulator compiles and runs it quickly, and no thread's sum is so long as to lose accuracy."""
     for _, fold in contiguity.section.of_kind(Folded):
-        folded = [schedule.tilings[number] for number in schedule.folded_by(fold)]
+        folded = [schedule.tilings[number] for number in folded_by(schedule, fold)]
         rounds = fold.dtype.is_float and fold.reducer.name not in ("max", "min")
         if rounds and math.prod(each.step * each.rep * each.lane for each in folded) > _LONGEST_SUM:
             return False
@@ -133,7 +134,7 @@ def _retile(rng: Random, schedule: Schedule, contiguity: Contiguity) -> Schedule
         ("rank", (1, 2, 3, 4, 8)),
     ))  # fmt: skip
     tiling = replace(schedule.tilings[number], **{piece: rng.choice(counts)})  # type: ignore[arg-type]
-    slack = tiling.lane - 1 if number == 0 and schedule.align_to is not None else 0
+    slack = greatest_shift(schedule, number)
     tiles = ceil_div(tiling.extent + slack, tiling.rank * tiling.tile)
     blocks = rng.choice((tiling.block, 1, tiles, rng.randint(1, tiles)))
     tiling = replace(tiling, block=blocks, step=ceil_div(tiles, blocks))

@@ -5,13 +5,13 @@ import linecache
 import re
 import zlib
 from collections.abc import Callable
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
 
 from fusetrace.frontend.lowered import Lowered
-from fusetrace.ir.target import Target
+from fusetrace.ir.target import Target, constructor_text
 from fusetrace.testing.arrays import RandomArray
 from fusetrace.testing.checking import check_and_lower
 from fusetrace.testing.pipelines import random_pipeline
@@ -96,8 +96,7 @@ class Program:
         lines += [f"{value} = {value.array}.make()" for value in self.inputs]
         arguments = ["fn", *map(str, self.inputs)]
         if self.target:
-            changed = (field.name for field in fields(Target) if getattr(self.target, field.name) != field.default)
-            lines.append(f"target = Target({', '.join(f'{name}={getattr(self.target, name)!r}' for name in changed)})")
+            lines.append(f"target = {constructor_text(self.target)}")
             arguments.append("target=target")
         if self.pipeline_seed is not None:
             arguments.append(f"pipeline=random_pipeline({self.pipeline_seed})")

@@ -4,8 +4,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import AbstractToken
+from jax.extend.core import AbstractToken, Primitive
+from jax.interpreters import mlir
 
+from fusetrace.compat import key_implementation
 from fusetrace.ir.dtypes import U32, DType, dtype_of
 from fusetrace.ir.nodes import Shape
 
@@ -18,10 +20,6 @@ HANDLE = DType("handle", 0, "foreign", "handle")
 
 def is_key(aval: Any) -> bool:
     return isinstance(aval, jax.core.ShapedArray) and jnp.issubdtype(aval.dtype, jax.dtypes.prng_key)
-
-
-def key_implementation(aval: Any) -> Any:
-    return aval.dtype._impl
 
 
 def physical_shape(aval: Any) -> Shape:
@@ -39,3 +37,19 @@ def physical_dtype(aval: Any) -> DType:
     if jnp.issubdtype(aval.dtype, jax.dtypes.extended):
         return HANDLE
     return FLOAT0 if aval.dtype == jax.dtypes.float0 else dtype_of(aval.dtype)
+
+
+def as_physical(value: Any) -> Any:
+    """A PRNG key's words; any other value as it is."""
+    return jax.random.key_data(value) if is_key(jax.typeof(value)) else value
+
+
+def as_logical(value: Any, aval: Any) -> Any:
+    """A value of a graph, with all that a graph forgets of JAX's type: keys, weakness, sharding and varying axes."""
+    return value if jax.typeof(value) == aval else _retype_p.bind(value, aval=aval)
+
+
+_retype_p = Primitive("fusetrace_retype")
+_retype_p.def_impl(lambda value, *, aval: value)
+_retype_p.def_abstract_eval(lambda value, *, aval: aval)
+mlir.register_lowering(_retype_p, lambda context, value, *, aval: [value])

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 
 from fusetrace import compat
+from fusetrace.compat import key_implementation
 from fusetrace.ir.builder import Builder
 from fusetrace.ir.dtypes import U32, U64
 from fusetrace.ir.index import flatten
 from fusetrace.ir.nodes import coordinates
-from fusetrace.tracer.avals import key_implementation
 from fusetrace.tracer.elementwise import stretch
 from fusetrace.tracer.equation import Equation, Inexpressible, Rule
 

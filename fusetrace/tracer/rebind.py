@@ -9,12 +9,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
-from jax.extend.core import Primitive
-from jax.interpreters import mlir
 
-from fusetrace.compat import open_jaxpr
+from fusetrace.compat import key_implementation, open_jaxpr
 from fusetrace.errors import FusetraceError
-from fusetrace.tracer.avals import FLOAT0, is_key, key_implementation, physical_dtype
+from fusetrace.tracer.avals import FLOAT0, as_logical, as_physical, is_key, physical_dtype
 
 WrapBody = Callable[[Any], Any]
 """From the body of a loop or a branch to the jaxpr that runs in its place, open or closed as the body is."""
@@ -48,7 +46,7 @@ class Rebind:
             if self.avals is not None:
                 operands = tuple(_as_traced(operand, aval) for operand, aval in zip(operands, self.avals, strict=True))
             results = self.primitive.bind(*operands, **self.primitive.get_bind_params(self._wrapped_params()))
-            return [_physical(result) for result in (results if self.primitive.multiple_results else [results])]
+            return [as_physical(result) for result in (results if self.primitive.multiple_results else [results])]
 
     def _wrapped_params(self) -> dict[str, Any]:
         params = dict(self.params)
@@ -88,10 +86,6 @@ def _restore(name: str, params: bytes) -> Rebind:
     return Rebind(getattr(jax.lax, f"{name}_p"), pickle.loads(params))
 
 
-def _physical(value: Any) -> Any:
-    return jax.random.key_data(value) if is_key(jax.typeof(value)) else value
-
-
 def _as_traced(value: Any, aval: Any) -> Any:
     """The value with all that a graph forgets of its type: keys, weakness, sharding and varying mesh axes."""
     if not isinstance(aval, jax.core.ShapedArray) or physical_dtype(aval) == FLOAT0:
@@ -104,14 +98,8 @@ def _as_traced(value: Any, aval: Any) -> Any:
         )
     actual = jax.typeof(value)
     if actual.mat != aval.mat:
-        return _retype_p.bind(value, aval=aval)
+        # JAX's own casts only add varying axes, and a kernel's result varies over those of all its operands.
+        return as_logical(value, aval)
     if actual.sharding != aval.sharding and aval.sharding.mesh.explicit_axes:
         return jax.sharding.reshard(value, aval.sharding)
     return value
-
-
-# JAX's own casts only add varying axes, and a kernel's result varies over those of all its operands.
-_retype_p = Primitive("fusetrace_retype")
-_retype_p.def_impl(lambda value, *, aval: value)
-_retype_p.def_abstract_eval(lambda value, *, aval: aval)
-mlir.register_lowering(_retype_p, lambda context, value, *, aval: [value])

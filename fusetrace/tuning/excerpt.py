@@ -1,9 +1,9 @@
 """One launch of a program, as a program of its own that can be run and timed."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from dataclasses import replace
 
-from fusetrace.ir.nodes import Graph, Input, Node
+from fusetrace.ir.nodes import Graph, Input, Node, upstream
 from fusetrace.ir.program import Bundle, Evaluate, Program
 from fusetrace.ir.target import Target
 from fusetrace.kernels.pipeline import Pipeline
@@ -11,23 +11,11 @@ from fusetrace.kernels.plan import Plan
 from fusetrace.passes.schedule import Scheduled
 
 
-def upstream(graph: Graph, roots: Iterable[int], stop: Collection[int] = ()) -> list[int]:
-    """The roots and all that they are computed from, in order. It leaves out `stop`, and does not look behind it."""
-    found: set[int] = set()
-    pending = list(roots)
-    while pending:
-        node_id = pending.pop()
-        if node_id not in found and node_id not in stop:
-            found.add(node_id)
-            pending.extend(graph[node_id].operands)
-    return sorted(found)
-
-
 def excerpt(graph: Graph, launch: Bundle[Scheduled]) -> Program[Scheduled]:
     """What the launch reads becomes the inputs, and what it writes the outputs."""
     inputs = dict.fromkeys(node_id for segment in launch.segments for node_id in segment.inputs)
     outputs = dict.fromkeys(node_id for segment in launch.segments for node_id in segment.outputs)
-    body = upstream(graph, outputs, inputs)
+    body = upstream(graph.nodes, outputs, inputs)
     new_ids = {old: new for new, old in enumerate((*inputs, *body))}
 
     def renamed(node_ids: Iterable[int]) -> tuple[int, ...]:

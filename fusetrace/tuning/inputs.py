@@ -10,8 +10,7 @@ import jax.numpy as jnp
 import ml_dtypes
 import numpy as np
 
-from fusetrace.ir.nodes import Fold, Gather, Graph, Input, Node, Scatter
-from fusetrace.tuning.excerpt import upstream
+from fusetrace.ir.nodes import Fold, Gather, Graph, Input, Node, Scatter, upstream
 
 SIGNED = (-1.0, 1.0)
 POSITIVE = (0.3, 0.9)
@@ -76,6 +75,6 @@ def _index_bounds(graph: Graph) -> dict[int, int]:
     for node in graph.nodes:
         if isinstance(node, Gather | Scatter) and node.limits:
             for position, limit in zip(node.operands[-len(node.limits) :], node.limits, strict=True):
-                for node_id in upstream(graph, [position]):
+                for node_id in upstream(graph.nodes, [position]):
                     bounds[node_id] = min(limit, bounds.get(node_id, limit))
     return bounds

@@ -10,7 +10,7 @@ from jax import lax
 
 from fusetrace.ir import interpreter
 from fusetrace.ir.index import flatten
-from fusetrace.ir.nodes import Fold, Graph, Map, Partial, Reduce, Scatter, axis_vars, position_var
+from fusetrace.ir.nodes import Fold, Graph, Map, Partial, Reduce, Scatter
 from fusetrace.tuning.agreement import FLOAT32_TOLERANCE, epsilon
 
 _NEVER_ROUND = ("max", "min", "select")
@@ -60,8 +60,6 @@ def settled(graph: Graph, args: Sequence[Any], results: Sequence[Any]) -> list[A
 def _update_counts(graph: Graph, scatter: Scatter, args: Sequence[Any]) -> Any:
     """How many valid updates meet at each element."""
     valid, *positions = interpreter.interpret(replace(graph, outputs=scatter.operands[2:]), args)
-    grid = {var: lax.broadcasted_iota(int, valid.shape, axis) for axis, var in enumerate(axis_vars(valid.shape))}
-    for number, (position, limit) in enumerate(zip(positions, scatter.limits, strict=True)):
-        grid[position_var(number, limit)] = jnp.clip(position.astype(int), 0, limit - 1)
+    grid = interpreter.index_grid(valid.shape, positions, scatter.limits)
     addresses = jnp.broadcast_to(flatten(scatter.index, scatter.shape).evaluate(grid), valid.shape)
     return jnp.zeros(scatter.size, jnp.int32).at[addresses].add(valid.astype(jnp.int32)).reshape(scatter.shape)

@@ -10,7 +10,7 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr, Literal
 
 from fusetrace import compat
-from fusetrace.compat import Jaxpr
+from fusetrace.compat import Jaxpr, manual_axes
 from fusetrace.frontend.repro import expressions, helpers
 from fusetrace.frontend.repro.expressions import Expressions, Unprintable, comment, holds_numbers
 from fusetrace.ir.nodes import Source
@@ -167,11 +167,10 @@ class Writer:
 
     def _shard_map(self, eqn: Any, operands: list[str]) -> str:
         params, of = eqn.params, self.expressions.of
-        manual = params.get("newly_manual_axes", params.get("manual_axes"))
         options = {
             "in_specs": of(tuple(params["in_specs"])),
             "out_specs": of(list(params["out_specs"])),
-            "axis_names": of(frozenset(manual)),
+            "axis_names": of(manual_axes(eqn)),
             "check_vma": of(params["check_vma"]),
         }
         if not self._in_shard_map:

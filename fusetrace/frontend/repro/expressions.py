@@ -11,7 +11,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fusetrace.tracer.avals import FLOAT0, HANDLE, TOKEN, is_key, key_implementation, physical_dtype, physical_shape
+from fusetrace.compat import key_implementation
+from fusetrace.tracer.avals import FLOAT0, HANDLE, TOKEN, is_key, physical_dtype, physical_shape
 
 _PUBLIC_MODULES = (
     "jax.lax",

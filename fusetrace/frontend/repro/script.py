@@ -1,10 +1,8 @@
 """Puts a script together: its imports and settings, the program, made-up arguments, and a check."""
 
 import collections
-import importlib
 import inspect
 import math
-from dataclasses import fields
 from typing import Any
 
 import jax
@@ -15,8 +13,9 @@ from fusetrace.frontend.options import Options
 from fusetrace.frontend.repro import expressions, helpers
 from fusetrace.frontend.repro.equations import Writer
 from fusetrace.frontend.strided import strided_p
-from fusetrace.ir.target import Target
+from fusetrace.ir.target import Target, constructor_text
 from fusetrace.tracer.avals import is_key, physical_shape
+from fusetrace.version import __version__
 
 _MOST_ELEMENTS_TO_RUN = 1 << 28
 
@@ -48,11 +47,10 @@ def repro_script(jaxpr: Jaxpr, options: Options, target: Target) -> str:
         else expressions.physical_type(var.aval)
         for seed, var in enumerate(whole.invars)
     ]
-    changed = [field.name for field in fields(Target) if getattr(target, field.name) != field.default]
     data = [
         *writer.constants,
         "args = [" + "".join(f"\n    {arg}," for arg in args) + "\n]",
-        f"target = ft.Target({', '.join(f'{name}={getattr(target, name)!a}' for name in changed)})",
+        f"target = ft.{constructor_text(target)}",
     ]
     jit_options = "target=target" + ", backend='emulator'" * (options.backend == "emulator")
     parts = [
@@ -66,12 +64,11 @@ def repro_script(jaxpr: Jaxpr, options: Options, target: Target) -> str:
 
 
 def _heading(jaxpr: Jaxpr, options: Options, writer: Writer, runs: bool) -> list[str]:
-    version = importlib.import_module("fusetrace").__version__
     lines = [
         _INTRODUCTION,
         "",
         expressions.comment(f"Made from the function {jaxpr.debug_info.func_name}"),
-        f"# with fusetrace {version} and jax {jax.__version__}, whose primitives it binds.",
+        f"# with fusetrace {__version__} and jax {jax.__version__}, whose primitives it binds.",
         *["# The function had a pipeline of its own, which is not in this script."] * (options.pipeline is not None),
         "",
         *["from typing import Any"] * bool(writer.helpers),

@@ -24,7 +24,7 @@ from fusetrace.frontend.sharding.movement import DEVICE_AXIS
 from fusetrace.frontend.sharding.splits import splits_of
 from fusetrace.ir.nodes import Concat, Constant, Graph, Input, Pad, View
 from fusetrace.ir.target import Target
-from fusetrace.runtime.execute import as_logical
+from fusetrace.tracer.avals import as_logical
 
 # XLA turns an exception from its callback into text. These are the originals.
 _recent_errors: collections.deque[FusetraceError] = collections.deque(maxlen=8)

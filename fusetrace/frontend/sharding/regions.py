@@ -13,7 +13,7 @@ from fusetrace.frontend.jaxprs import inline_calls, last_uses, piece_of, variabl
 from fusetrace.frontend.sharding.partition import Placement, Region
 from fusetrace.ir.interpreter import interpret
 from fusetrace.ir.nodes import Call, Constant, Graph, Input, Iota, View
-from fusetrace.runtime.execute import as_logical, as_physical
+from fusetrace.tracer.avals import as_logical, as_physical
 
 # Constants are split on demand, by recursion. The rest of a longer chain is treated as data, to bound the depth.
 _LONGEST_CONSTANT_CHAIN = 60

@@ -12,7 +12,7 @@ from fusetrace.kernels.statements import Barrier, Declare, Do, Statement, nest, 
 from fusetrace.passes.index.loops import count_of, number_of
 from fusetrace.passes.index.tiles import THREAD
 from fusetrace.passes.schedule.cost import folds_by_warp, shares_final_fold
-from fusetrace.passes.schedule.model import spread, thread_runs
+from fusetrace.passes.schedule.model import folded_by, spread, thread_runs
 
 _ROUNDING_REDUCERS = ("add", "moments", "max_and_sum_exp")
 _SUMS_PER_STEP = 4
@@ -55,7 +55,7 @@ class FoldCode:
         self.context, self.value_ids, self.fold = context, value_ids, fold
         self.reducer = context.reducer(fold.reducer)
         loops, schedule = context.loops, context.schedule
-        self.folded = schedule.folded_by(fold)
+        self.folded = folded_by(schedule, fold)
         self.own = loops.of_piece("rep", self.folded) + loops.of_piece("lane", self.folded)
         self.results = tuple(var for var in context.level(value_ids[0]) if var not in self.own)
         self.level = context.in_nesting_order([*self.results, *self.own])

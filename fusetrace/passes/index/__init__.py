@@ -21,6 +21,7 @@ from fusetrace.passes.index.loops import Loops, make_loops, number_of
 from fusetrace.passes.index.tiles import Tile, stage
 from fusetrace.passes.index.windows import Window, find_windows
 from fusetrace.passes.schedule import Scheduled
+from fusetrace.passes.schedule.model import folded_by
 
 _LARGEST_INT = 2**31 - 1
 
@@ -67,9 +68,9 @@ def derive_indices(scheduled: Scheduled) -> Addressed:
             varying |= value.variables
         if isinstance(value, Folded):
             folded = {
-                var for piece in ("step", "rep", "lane") for var in loops.of_piece(piece, schedule.folded_by(value))
+                var for piece in ("step", "rep", "lane") for var in loops.of_piece(piece, folded_by(schedule, value))
             }
-            masks = {var for number in schedule.folded_by(value) for var in loops.positions[number].variables}
+            masks = {var for number in folded_by(schedule, value) for var in loops.positions[number].variables}
             # A shifted row's mask varies with the row, even where its elements do not.
             varying = varying | masks if isinstance(value, Prefix) else (varying | masks) - folded
         values.append(value)
@@ -115,7 +116,7 @@ def _written_once(store: Store, original: Store, section: Section, loops: Loops,
     schedule, axes = loops.schedule, loops.axis_values()
     total = section.values[store.operands[0]]
     shared_out = (
-        schedule.folded_by(total) if isinstance(store, StoreParts) and store.parts and isinstance(total, Total) else []
+        folded_by(schedule, total) if isinstance(store, StoreParts) and store.parts and isinstance(total, Total) else []
     )
     zeros: list[Index] = []
     for number, tiling in enumerate(schedule.tilings):

@@ -7,7 +7,7 @@ from fusetrace.ir.index import Guard, Index, Var, flatten, of, open_guards, unfl
 from fusetrace.ir.section import Access, Buffer, Folded, Section, Update
 from fusetrace.passes.schedule.leading import growing_buffers, leading_axis
 from fusetrace.passes.schedule.legality import row_start
-from fusetrace.passes.schedule.model import PIECES, Piece, Schedule, Tiling, tiling_name
+from fusetrace.passes.schedule.model import PIECES, Piece, Schedule, Tiling, folded_by, greatest_shift, tiling_name
 
 SIZE = "size"
 
@@ -101,7 +101,7 @@ class Loops:
             return Guard(of(step) + ahead, 0, step.extent)
         tiling = self.schedule.tilings[self.size.tiling]
         cluster = (of(step) + ahead) * tiling.block + of(self.var(self.size.tiling, "block"))
-        shift = tiling.lane - 1 if self.size.tiling == 0 and self.schedule.align_to is not None else 0
+        shift = greatest_shift(self.schedule, self.size.tiling)
         return self.size.exceeds(cluster * (tiling.rank * tiling.tile) - shift)
 
     def axis_values(self) -> dict[Var, Index]:
@@ -168,7 +168,7 @@ def _run_time_size(section: Section, schedule: Schedule) -> RunTimeSize | None:
 
 def _may_repeat(section: Section, schedule: Schedule, number: int) -> bool:
     """Whether two blocks may do the same part of a tiling, and a block may start anywhere without losing width."""
-    is_folded = any(number in schedule.folded_by(fold) for _, fold in section.of_kind(Folded))
+    is_folded = any(number in folded_by(schedule, fold) for _, fold in section.of_kind(Folded))
     is_shifted = number == 0 and schedule.align_to is not None
     return not (is_folded or is_shifted or schedule.staged or section.of_kind(Update))
 

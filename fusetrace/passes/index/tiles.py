@@ -8,6 +8,7 @@ from fusetrace.ir.section import Access, Buffer, Store
 from fusetrace.passes.contiguity import VECTOR_BITS
 from fusetrace.passes.index.loops import Loops, axes_at, number_of
 from fusetrace.passes.index.windows import Window, find_windows
+from fusetrace.passes.schedule.model import tile_side
 
 THREAD = "thread"
 _BANK_BITS = 32
@@ -32,7 +33,7 @@ def stage(access: Access, loops: Loops, name: str) -> tuple[Tile, Access]:
     """The copy, and the access as the threads make it: to the tile, all of which is written."""
     tilings = loops.schedule.tilings
     order = sorted(range(len(tilings)), key=lambda number: -abs(access.index.stride(tilings[number].axes[-1]) or 1))
-    extents = [tilings[number].side for number in order]
+    extents = [tile_side(tilings[number]) for number in order]
     own = [number_of([loops.var(number, piece) for piece in ("rep", "thread", "lane")]) for number in order]
     corners = [loops.positions[number] - local for number, local in zip(order, own, strict=True)]
 

@@ -17,7 +17,7 @@ from fusetrace.passes.schedule.groups import groupings
 from fusetrace.passes.schedule.keep import Keep, ways_to_keep
 from fusetrace.passes.schedule.leading import at_nominal_extent, stretched
 from fusetrace.passes.schedule.legality import check_schedule
-from fusetrace.passes.schedule.model import Schedule, Scheduled, Tiling, open_totals
+from fusetrace.passes.schedule.model import Schedule, Scheduled, Tiling, folded_by, open_totals, part_count
 
 __all__ = ["Schedule", "Scheduled", "Tiling", "choose_schedule", "costed", "ranked_schedules"]
 
@@ -162,8 +162,8 @@ class _Search:
         if not summed or (self.parts is None and not self.may_split):
             return []
         if self.parts is not None:
-            sharing = [each for each in self.settled if max(summed) in schedule.folded_by(each[0])]
-            return [max(1, parts // schedule.parts(total)) for total, parts in sharing[:1]]
+            sharing = [each for each in self.settled if max(summed) in folded_by(schedule, each[0])]
+            return [max(1, parts // part_count(schedule, total)) for total, parts in sharing[:1]]
         steps = schedule.tilings[max(summed)].step
         counts, sms = {steps}, usable_sms(schedule, self.target)
         for per_sm in {cost.blocks_per_sm, ceil_div(cost.blocks_per_sm, 2), 1}:

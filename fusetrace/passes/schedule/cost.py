@@ -8,7 +8,7 @@ import copy
 import math
 from dataclasses import dataclass
 
-from fusetrace.ir.target import KIB, WARP, Target
+from fusetrace.ir.target import KIB, WARP, Target, most_blocks_per_sm
 from fusetrace.passes.schedule.demand import Demand, FoldDemand, Span
 from fusetrace.passes.schedule.keep import Keep
 from fusetrace.passes.schedule.model import Schedule, spread
@@ -83,7 +83,6 @@ _WIDENED_SHARE = 0.5
 _ROUNDED_OFF_BLOCKS = 0.46
 """What an SM loses, on average, by holding only whole blocks."""
 _MOST_REGISTERS = 232
-_MOST_BLOCKS_PER_SM = 32
 _DIRECT_READS = 48
 """A thread reads up to this many words of partial results itself; beyond, the block shares that work."""
 
@@ -146,7 +145,7 @@ def _blocks_with(registers: int, schedule: Schedule, target: Target) -> int:
     warps = _warps(schedule)
     schedulers = max(1, min(4, target.threads_per_block // WARP))
     resident_warps = schedulers * (target.registers_per_sm // schedulers // (-(-registers // 8) * 8 * WARP))
-    return min(_MOST_BLOCKS_PER_SM, target.threads_per_sm // (warps * WARP), resident_warps // warps)
+    return min(most_blocks_per_sm(target), target.threads_per_sm // (warps * WARP), resident_warps // warps)
 
 
 def _run_time(tally: "_Tally", resident: float, target: Target) -> float:

@@ -32,7 +32,7 @@ def groupings(contiguity: Contiguity) -> Iterator[Groups]:
 
 def _in_section_order(contiguity: Contiguity) -> Iterator[Groups]:
     section = contiguity.section
-    spans = [value.axes for _, value in (*section.of_kind(Folded), *section.of_kind(StoreParts))]
+    spans = [value.axes for value in section.values if isinstance(value, Folded | StoreParts)]
     classes: dict[tuple[bool, ...], list[Var]] = {}
     for axis in reversed(section.axes):
         classes.setdefault(tuple(axis in span for span in spans), []).insert(0, axis)

@@ -9,7 +9,7 @@ from dataclasses import replace
 from fusetrace.ir.index import Var, of
 from fusetrace.ir.section import Access, Buffer, Folded, Indexed, Section, Store, StoreParts, Value, substituted
 from fusetrace.ir.target import MIB
-from fusetrace.passes.schedule.model import Schedule, held_axes
+from fusetrace.passes.schedule.model import Schedule, greatest_shift, held_axes
 
 _SHORTEST_ROUNDED = 1024
 """Below this, how the axis divides among the SMs matters too much to ignore."""
@@ -84,7 +84,7 @@ def stretched(schedule: Schedule, section: Section, fewest_steps: int) -> Schedu
     for number, tiling in enumerate(schedule.tilings):
         nominal_extent = tiling.axes[0].extent
         tiling = replace(tiling, axes=_with_axis(tiling.axes, axis))
-        needed = tiling.extent + (tiling.lane - 1 if number == 0 and schedule.align_to is not None else 0)
+        needed = tiling.extent + greatest_shift(schedule, number)
         if axis in tiling.axes and is_folded and tiling.block != nominal_extent:
             tiling = replace(tiling, step=max(fewest_steps, -(-needed * tiling.step // tiling.covered)))
         elif axis in tiling.axes:

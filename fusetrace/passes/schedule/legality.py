@@ -7,7 +7,7 @@ from fusetrace.ir.index import ZERO, Index, Var
 from fusetrace.ir.program import Rejected
 from fusetrace.ir.section import Access, Folded, Prefix, Section, Store, StoreParts, Update
 from fusetrace.ir.target import MOST_BLOCKS, Target
-from fusetrace.passes.schedule.model import PIECES, Schedule, Tiling, open_totals
+from fusetrace.passes.schedule.model import PIECES, Schedule, Tiling, folded_by, greatest_shift, open_totals, part_count
 
 _MOST_UNROLLED = 1024
 
@@ -47,9 +47,11 @@ def _cover(section: Section, schedule: Schedule, target: Target) -> Iterator[str
     if len(axes) != len(section.axes) or set(axes) != set(section.axes):
         yield "every axis must be in exactly one tiling"
     for number, tiling in enumerate(schedule.tilings):
-        slack = tiling.lane - 1 if number == 0 and schedule.align_to is not None else 0
+        slack = greatest_shift(schedule, number)
         if tiling.covered < tiling.extent + slack:
             yield f"the pieces of {tiling} cover only {tiling.covered} of {tiling.extent + slack} elements"
+        if tiling.step > tiling.extent + slack:
+            yield f"the serial loop over ({', '.join(map(str, tiling.axes))}) has more steps than there are elements"
     if schedule.threads > target.threads_per_block:
         yield f"a block has {schedule.threads} threads; {target.threads_per_block} fit"
     if schedule.cluster > target.cluster_size:
@@ -64,7 +66,7 @@ def _folds(section: Section, schedule: Schedule, may_split: bool) -> Iterator[st
     serial = {number for number, tiling in enumerate(schedule.tilings) if tiling.step > 1}
     unawaited = open_totals(section)
     for value_id, fold in section.of_kind(Folded):
-        folded = schedule.folded_by(fold)
+        folded = folded_by(schedule, fold)
         tilings = [schedule.tilings[number] for number in folded]
         if {axis for tiling in tilings for axis in tiling.axes} != set(fold.axes):
             yield f"v{value_id} folds only some of a tiling's axes"
@@ -72,12 +74,12 @@ def _folds(section: Section, schedule: Schedule, may_split: bool) -> Iterator[st
             yield f"v{value_id} folds some of the serial loops but not all"
         if isinstance(fold, Prefix) and (tilings[0].axes != fold.axes or tilings[0].rank > 1):
             yield f"the scan v{value_id} needs one tiling, of its own axes in order, within one block"
-        parts, wanted = schedule.parts(fold), unawaited.get(value_id, 1)
+        parts, wanted = part_count(schedule, fold), unawaited.get(value_id, 1)
         if parts != (wanted or 1) and not (wanted is None and may_split):
             yield f"v{value_id} would be left in {parts} parts, and must be in {wanted or 1}"
     for _, store in section.of_kind(StoreParts):
         total = section.values[store.operands[0]]
-        is_in_parts = store.parts or (isinstance(total, Folded) and schedule.parts(total) > 1)
+        is_in_parts = store.parts or (isinstance(total, Folded) and part_count(schedule, total) > 1)
         if is_in_parts and any(len({axis in store.axes for axis in tiling.axes}) > 1 for tiling in schedule.tilings):
             yield "partial results need tilings that they span wholly or not at all"
 
@@ -107,7 +109,7 @@ def _alignment(section: Section, schedule: Schedule) -> Iterator[str]:
         return
     shifting = (start % schedule.tilings[0].lane).variables
     for value_id, fold in section.of_kind(Folded):
-        folded = schedule.folded_by(fold)
+        folded = folded_by(schedule, fold)
         for number in folded if 0 not in folded else ():
             tiling = schedule.tilings[number]
             # Steps that jump a whole number of vectors' worth of rows see the same shift every time.

@@ -41,23 +41,11 @@ class Tiling:
         return self.rep * self.thread * self.lane
 
     @property
-    def side(self) -> int:
-        """Those of the tile's elements that lie in vectors which are not wholly beyond the axes."""
-        return min(self.tile, -(-self.extent // self.lane) * self.lane)
-
-    @property
     def covered(self) -> int:
         return self.step * self.block * self.rank * self.tile
 
-    def describe(self, extent: str = "") -> str:
-        """Given the text of an extent that is only known at run time, it leaves the outermost count open."""
-        counts = [f"{getattr(self, piece)} {piece}s" for piece in PIECES if getattr(self, piece) > 1]
-        if extent:
-            counts[0] = f"enough {counts[0].split()[1]}"
-        return f"({', '.join(map(str, self.axes))}) = {extent or self.extent} as {' x '.join(counts)}"
-
     def __str__(self) -> str:
-        return self.describe()
+        return describe_tiling(self)
 
 
 @dataclass(frozen=True)
@@ -86,14 +74,6 @@ class Schedule:
     @property
     def blocks(self) -> int:
         return self.cluster * math.prod(tiling.block for tiling in self.tilings)
-
-    def folded_by(self, fold: Folded) -> list[int]:
-        """The numbers of the tilings that a reduction or scan runs along."""
-        return [number for number, tiling in enumerate(self.tilings) if tiling.axes[0] in fold.axes]
-
-    def parts(self, fold: Folded) -> int:
-        """How many partial results a reduction leaves, one from each cluster along its axes."""
-        return math.prod(self.tilings[number].block for number in self.folded_by(fold))
 
     def __str__(self) -> str:
         lines = [f"{tiling_name(number)}: {tiling}" for number, tiling in enumerate(self.tilings)]
@@ -126,6 +106,34 @@ class Scheduled:
 
     def __str__(self) -> str:
         return f"{self.schedule}\nestimated {self.microseconds:.1f} us"
+
+
+def folded_by(schedule: Schedule, fold: Folded) -> list[int]:
+    """The numbers of the tilings that a reduction or scan runs along."""
+    return [number for number, tiling in enumerate(schedule.tilings) if tiling.axes[0] in fold.axes]
+
+
+def part_count(schedule: Schedule, fold: Folded) -> int:
+    """How many partial results a reduction leaves, one from each cluster along its axes."""
+    return math.prod(schedule.tilings[number].block for number in folded_by(schedule, fold))
+
+
+def greatest_shift(schedule: Schedule, number: int) -> int:
+    """How far a row of this tiling may be shifted back, and so how much more than its extent it must cover."""
+    return schedule.tilings[0].lane - 1 if number == 0 and schedule.align_to is not None else 0
+
+
+def tile_side(tiling: Tiling) -> int:
+    """Those of the tile's elements that lie in vectors which are not wholly beyond the axes."""
+    return min(tiling.tile, -(-tiling.extent // tiling.lane) * tiling.lane)
+
+
+def describe_tiling(tiling: Tiling, extent: str = "") -> str:
+    """Given the text of an extent that is only known at run time, it leaves the outermost count open."""
+    counts = [f"{getattr(tiling, piece)} {piece}s" for piece in PIECES if getattr(tiling, piece) > 1]
+    if extent:
+        counts[0] = f"enough {counts[0].split()[1]}"
+    return f"({', '.join(map(str, tiling.axes))}) = {extent or tiling.extent} as {' x '.join(counts)}"
 
 
 def tiling_name(number: int) -> str:

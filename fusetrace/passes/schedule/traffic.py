@@ -8,7 +8,7 @@ from typing import NamedTuple
 from fusetrace.ir.target import KIB, WARP
 from fusetrace.passes.contiguity import VECTOR_BITS
 from fusetrace.passes.schedule.demand import Demand, Span, Stream
-from fusetrace.passes.schedule.model import Schedule
+from fusetrace.passes.schedule.model import Schedule, tile_side
 
 _SECTOR, _DRAM_ATOM, _LINE = 32, 64, 128
 _L2_SAFE, _L2_HOPELESS = 0.27, 0.93
@@ -236,7 +236,7 @@ def _width(demand: Demand, schedule: Schedule, stream: Stream, group: int) -> tu
 
 def _tile_bytes(extents: Extents, stream: Stream, *, is_dense: bool) -> float:
     """At least the size of an access's tile in shared memory, with its padding."""
-    sides = [tiling.side for tiling in extents.tilings]
+    sides = [tile_side(tiling) for tiling in extents.tilings]
     pads = 0
     if stream.along:
         pads = math.prod(sides[1:]) // sides[stream.along] * -(-sides[0] // extents.tilings[0].lane)

@@ -15,7 +15,7 @@ from fusetrace.ir.program import Bundle, Evaluate, Program, Segment
 from fusetrace.ir.section import StoreParts, Total
 from fusetrace.ir.target import MIB, Target
 from fusetrace.passes.schedule import choose_schedule
-from fusetrace.passes.schedule.model import open_totals
+from fusetrace.passes.schedule.model import open_totals, part_count
 from fusetrace.passes.segment.costing import Chooser, Costing
 from fusetrace.passes.segment.drafting import Drafter
 from fusetrace.passes.segment.merging import Merger
@@ -176,8 +176,8 @@ class _Segmenter:
         families: dict[object, tuple[int, dict[int, None]]] = {}
         for _, store in section.of_kind(StoreParts):
             total, node = section.values[store.operands[0]], self.costing.nodes[outputs[store.buffer]]
-            if isinstance(total, Total) and isinstance(node, Reduce) and schedule.parts(total) > 1:
-                families.setdefault(node.family, (schedule.parts(total), {}))[1][outputs[store.buffer]] = None
+            if isinstance(total, Total) and isinstance(node, Reduce) and part_count(schedule, total) > 1:
+                families.setdefault(node.family, (part_count(schedule, total), {}))[1][outputs[store.buffer]] = None
         if not families:
             return []
         kept = [output for output in outputs.values() if all(output not in nodes for _, nodes in families.values())]

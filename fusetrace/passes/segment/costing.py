@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from fusetrace.ir.nodes import Fold, Graph, Input, Node, Scatter
+from fusetrace.ir.nodes import Fold, Graph, Input, Node, Scatter, upstream
 from fusetrace.ir.program import Rejected
 from fusetrace.ir.target import Target
 from fusetrace.passes.broadcast import analyse_broadcast
@@ -65,13 +65,7 @@ class Costing:
         return node.operands[1:] if isinstance(node, Scatter) else node.operands
 
     def cutout(self, outputs: Sequence[int], loaded: frozenset[int]) -> Cutout:
-        body: set[int] = set()
-        pending = list(outputs)
-        while pending:
-            node_id = pending.pop()
-            if node_id not in body and node_id not in loaded:
-                body.add(node_id)
-                pending.extend(self.nodes[node_id].operands)
+        body = set(upstream(self.nodes, outputs, loaded))
         ordered = tuple(sorted(body, key=self.order.__getitem__))
         inputs = dict.fromkeys(each for node_id in ordered for each in self.nodes[node_id].operands if each not in body)
         return Cutout(tuple(inputs), ordered, tuple(sorted(outputs, key=self.order.__getitem__)))

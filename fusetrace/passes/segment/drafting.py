@@ -54,7 +54,7 @@ class Drafter:
                 break
             self._unstorable.update(node_id for node_id in new_stores if self._home[node_id] in refused)
         if self.units.leads_to(members, self.producers(cutout)):
-            return Rejected("another step needs the first of them and feeds the second")
+            return Rejected("a third kernel or an XLA call must run between them")
         scheduled = self.costing.schedule(cutout, may_split=self.may_split)
         if isinstance(scheduled, Rejected):
             return scheduled

@@ -142,7 +142,7 @@ class Merger:
             # A launch is saved only once the other producers, or the other consumers, have gone the same way.
             rivals = max(len(_kernels(last.producers)) / len(firsts), len(_kernels(firsts[0].consumers)))
             if rivals > _MANY or self._is_widely_read(firsts[0], last):
-                return Rejected("it shares a launch with many kernels of its kind")
+                return Rejected("many kernels feed the later one or wait for the earlier one")
             apart = apart * _DOUBT + LAUNCH_US / rivals
         elif self._is_dwarfed_reduction(firsts[0], last) or self._is_dwarfed_reduction(last, firsts[0]):
             return Rejected("one is a tiny reduction, which later work of the other may need")

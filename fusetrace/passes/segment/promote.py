@@ -49,9 +49,12 @@ def most_repeated(costing: Costing, roots: Sequence[int], fresh: Sequence[int]) 
     A concatenation of many pieces counts too, since each of its elements would be computed from all of them.
     """
     costs: dict[int, int] = {}
+    constants: set[int] = set()  # NVRTC computes these.
     for node_id in fresh:
         node = costing.nodes[node_id]
-        own = OPS[node.op].cost if isinstance(node, Map) else 0
+        if isinstance(node, Constant | Map | View) and constants.issuperset(node.operands):
+            constants.add(node_id)
+        own = OPS[node.op].cost if isinstance(node, Map) and node_id not in constants else 0
         costs[node_id] = own + sum(costs.get(operand, _LOAD_COST) for operand in set(node.operands))
 
     routes: dict[int, set[int]] = {root: {root} for root in roots}

@@ -11,8 +11,8 @@ UNARY(fabs) UNARY(floor) UNARY(ceil) UNARY(rint) UNARY(round) UNARY(sqrt) UNARY(
 UNARY(exp) UNARY(exp2) UNARY(expm1) UNARY(log) UNARY(log2) UNARY(log1p)
 UNARY(sin) UNARY(cos) UNARY(tan) UNARY(asin) UNARY(acos) UNARY(atan)
 UNARY(sinh) UNARY(cosh) UNARY(tanh) UNARY(asinh) UNARY(acosh) UNARY(atanh)
-UNARY(erf) UNARY(erfc) UNARY(lgamma) UNARY(tgamma)
-BINARY(fmod) BINARY(pow) BINARY(atan2) BINARY(copysign)
+UNARY(erf) UNARY(erfc) UNARY(lgamma) UNARY(tgamma) UNARY(trunc) UNARY(exp10) UNARY(log10) UNARY(logb)
+BINARY(hypot) BINARY(fdim) BINARY(fmod) BINARY(pow) BINARY(atan2) BINARY(copysign)
 FROM_LIBM(fma, (float, float, float), (double, double, double))
 #undef BINARY
 #undef UNARY

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from fusetrace.errors import KernelError, SetupError
-from fusetrace.ir.target import Target
+from fusetrace.ir.target import MOST_BLOCKS, Target
 from fusetrace.kernels.plan import Kernel
 from fusetrace.runtime import cache
 from fusetrace.runtime.emulator import toolchain
@@ -20,7 +20,6 @@ MAX_LOADED = 256
 """Each loaded kernel holds several mappings, and Linux gives a process about 65,000."""
 
 _MAX_CLUSTER = 16
-_MAX_GRID = 2**31 - 1
 
 _lock = threading.Lock()
 """The runtime's state is global, so launches take turns. This also guards `_loaded`."""
@@ -108,7 +107,7 @@ def _require_launchable(kernel: Kernel) -> None:
     """Refuse what an H100 would refuse."""
     target = Target()
     limits = (
-        ("blocks", kernel.grid[0], 1, _MAX_GRID),
+        ("blocks", kernel.grid[0], 1, MOST_BLOCKS),
         ("threads per block", kernel.block[0], 1, target.threads_per_block),
         ("blocks per cluster", kernel.cluster, 1, _MAX_CLUSTER),
         ("bytes of shared memory", kernel.shared_bytes, 0, target.shared_bytes_per_block),
