@@ -191,6 +191,19 @@ def test_a_tile_is_read_no_further_than_it_is_written():
     np.testing.assert_array_equal(low.reschedule({0: overshooting}).compile()(x), [1, 2])
 
 
+@pytest.mark.parametrize("steps", [1000, 1024])
+def test_a_long_serial_loop_keeps_its_sum_accurate(steps, rng):
+    def fn(x):
+        return jnp.square(x.astype(F32)).sum(1)
+
+    x = jnp.asarray(rng.uniform(0.5, 1.5, (3, 32 * steps)), BF16)
+    low = ft.jit(fn).lower(x, target=replace(small_target(), sm_count=1, bytes_per_us=3e6))
+    row, rows = (tiling.axes for tiling in low.schedules[0].tilings)
+    looping = ft.Schedule((ft.Tiling(row, step=steps, thread=32), ft.Tiling(rows, block=3)))
+    results = low.reschedule({0: looping}).compile()(x)
+    np.testing.assert_allclose(results, np.square(np.asarray(x, np.float64)).sum(1), rtol=5e-7)
+
+
 def test_the_last_resort_keeps_a_long_sum_accurate(rng):
     x = jnp.asarray(rng.uniform(0, 1, (3, 2, 40_001)), F32)
     starved = replace(target_for(resolve_backend("auto")), registers_per_sm=1024)

@@ -17,6 +17,9 @@ from fusetrace.passes.schedule.model import folded_by, spread, thread_runs
 _ROUNDING_REDUCERS = ("add", "moments", "max_and_sum_exp")
 _SUMS_PER_STEP = 4
 """A step with at least this many terms sums them by themselves first, which keeps long sums accurate."""
+_LONGEST_RUN, _RUN = 256, 64
+"""A longer serial loop sums each run of steps by itself too. That takes registers, so many results put it off."""
+_FEW_RESULTS = 8
 
 
 @dataclass
@@ -63,12 +66,10 @@ class FoldCode:
         self.is_scan = isinstance(fold, Prefix)
         self.name = context.name(f"{'scan' if self.is_scan else 'total'}{value_ids[0]}")
         self.state = self.name + subscripts(self.level if self.is_scan else self.results)
-        self.sums_by_step = (
-            self.crosses_steps
-            and not self.is_scan
-            and fold.reducer.name in _ROUNDING_REDUCERS
-            and count_of(self.own) >= _SUMS_PER_STEP
-        )
+        rounds = self.crosses_steps and not self.is_scan and fold.reducer.name in _ROUNDING_REDUCERS
+        self.sums_by_step = rounds and count_of(self.own) >= _SUMS_PER_STEP
+        longest = _LONGEST_RUN * max(1, count_of(self.results) // _FEW_RESULTS)
+        self.sums_by_run = rounds and fold.dtype.is_float and count_of(loops.of_piece("step", self.folded)) > longest
 
         threads = [tiling.thread for tiling in schedule.tilings]
         self.spread = spread(threads, self.folded)
@@ -101,7 +102,8 @@ class FoldCode:
 
     def start(self) -> list[Statement]:
         """Goes before the serial loop, if the fold crosses it."""
-        return self._identities(f"{self.name}_carry" if self.is_scan else self.name)
+        earlier = self._identities(f"{self.name}_runs") if self.sums_by_run else []
+        return earlier + self._identities(f"{self.name}_carry" if self.is_scan else self.name)
 
     def start_step(self) -> list[Statement]:
         if self.is_scan:
@@ -143,7 +145,19 @@ class FoldCode:
 
     def end_step(self) -> list[Statement]:
         step = f"{self.name}_step{subscripts(self.results)}"
-        return nest(self.results, [self._combine(self.state, self.state, step)]) if self.sums_by_step else []
+        statements = nest(self.results, [self._combine(self.state, self.state, step)]) if self.sums_by_step else []
+        if self.sums_by_run:
+            place = number_of(self.context.loops.of_piece("step", self.folded)) % _RUN
+            handover = [
+                self._combine(self._runs, self._runs, self.state),
+                Do(f"{self.state} = {self.reducer}::identity()"),
+            ]
+            statements += when(c_condition([Guard(place, _RUN - 1, _RUN)]), nest(self.results, handover))
+        return statements
+
+    @property
+    def _runs(self) -> str:
+        return f"{self.name}_runs{subscripts(self.results)}"
 
     def finish(self) -> Exchange:
         """Afterwards every thread has its results."""
@@ -167,6 +181,7 @@ class FoldCode:
 
     def _finish_total(self) -> Exchange:
         exchange, state, reducer = Exchange(), self.state, self.reducer
+        exchange.add(nest(self.results, [self._combine(state, self._runs, state)]) if self.sums_by_run else [])
         shuffles = [
             Do(f"{state} = warp_fold<{reducer}, {stride}, {count}>({state})") for stride, count in self.spread.shuffled
         ]
