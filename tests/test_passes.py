@@ -382,3 +382,31 @@ def test_an_infinite_factor_of_a_sum_gives_nan_unless_its_terms_have_one_sign(fn
     y = jnp.ones_like(x).at[:4, 0].set(jnp.inf)
     results = check(fn, x, y)
     assert not np.isfinite(results[:4]).any() and np.isnan(results[2])
+
+
+LOWEST = np.finfo(np.float32).min
+
+
+@pytest.mark.parametrize("x, weights", [([1e38] * 8, 1), ([LOWEST, LOWEST, *range(6)], 1), ([LOWEST] * 8, np.inf)])
+def test_a_sum_whose_factor_was_moved_out_does_not_overflow(x, weights):
+    assert np.isfinite(check(lambda x, w: (x * (1 / w.sum())).sum(), np.float32(x), np.full(8, weights, np.float32)))
+
+
+EXTREMES = {
+    "exponentials about the mean": (lambda x: jnp.exp(x - x.mean()).sum(), [-np.inf], np.nan),
+    "exponentials about the minimum": (lambda x: jnp.exp(x - x.min()).sum(), [-np.inf], np.nan),
+    "squares about another centre": (lambda x: jnp.square(x - -0.5 * x.mean()).sum(), [np.inf], np.inf),
+    "a variance that overflows": (jnp.var, [3e38, -3e38], np.inf),
+}
+
+
+@pytest.mark.parametrize("fn, first, expected", EXTREMES.values(), ids=EXTREMES)
+def test_one_pass_forms_keep_nan_and_infinity_apart(fn, first, expected):
+    x = jnp.zeros(5000).at[: len(first)].set(jnp.array(first))
+    np.testing.assert_array_equal(check(fn, x, target=TINY), expected)
+
+
+def test_a_large_exponential_is_accurate_enough_to_cancel(rng):
+    x = rng.uniform(20, 60, 4096).astype(np.float32)
+    y = (np.exp(-x.astype(np.float64)) * (1 + 1e-5)).astype(np.float32)
+    check(lambda x, y: (jnp.exp(x) * y - 1).astype(jnp.bfloat16), x, y)

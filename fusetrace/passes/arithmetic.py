@@ -33,7 +33,8 @@ def choose_arithmetic(graph: Graph, target: Target) -> Graph:
             wide = [builder.convert(operand, F32) for operand in node.operands]
             return builder.convert(_approximate(builder, node.op, wide), BF16)
         if node.dtype == F32 and node.op in _APPROXIMATIONS:
-            if old_id in coarse or _is_summed_weight(graph, old_id, users, coarse, exact):
+            is_hidden = old_id in coarse and (node.op != "exp" or _is_shifted(graph, old_id))
+            if is_hidden or _is_summed_weight(graph, old_id, users, coarse, exact):
                 return _approximate(builder, node.op, list(node.operands))
             if node.op == "div" and _is_shared(builder[node.operands[1]]):
                 return _divide_exactly(builder, *node.operands)
@@ -68,6 +69,15 @@ def _hides_error(user: Node, is_coarse: bool) -> bool:
         case Reduce():
             return is_coarse and user.reducer.name in ("add", "max", "min")
     return is_coarse and isinstance(user, View | Pad | Concat | Gather)
+
+
+def _is_shifted(graph: Graph, node_id: int) -> bool:
+    """Whether an `exp` takes `x - c` for a shared `c`, as in a softmax.
+
+    Any other may matter at large operands, where the error of `fast_exp` would show after a cancellation.
+    """
+    gap = graph[graph[node_id].operands[0]]
+    return isinstance(gap, Map) and gap.op == "sub" and _is_shared(graph[gap.operands[1]])
 
 
 def _is_summed_weight(graph: Graph, node_id: int, users: list[list[int]], coarse: set[int], exact: set[int]) -> bool:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from fusetrace.ir.builder import Builder
-from fusetrace.ir.nodes import Constant, Map, Reduce, View
+from fusetrace.ir.nodes import Constant, Map, Node, Reduce, View
 
 _DEPTH = 10
 """How far back to look."""
@@ -43,8 +43,10 @@ def _lower_bound(builder: Builder, node_id: int, depth: int) -> float:
 
 
 def is_mean(builder: Builder, node_id: int, values: int, axes: Sequence[int]) -> bool:
-    """Whether the node is the mean of `values` over these axes."""
+    """Whether the node is the mean of `values` over these axes, perhaps rounded."""
     node = builder[node_id]
+    while isinstance(node, Map) and node.op == "convert" and node.dtype.is_float:
+        node = builder[node.operands[0]]
     if not (isinstance(node, Map) and node.op in ("mul", "div")):
         return False
     total, scale = (builder[operand] for operand in node.operands)
@@ -53,3 +55,12 @@ def is_mean(builder: Builder, node_id: int, values: int, axes: Sequence[int]) ->
     count = builder[values].size // total.size
     is_whole = total.operands == (values,) and total.axes == tuple(axes)
     return is_whole and math.isclose(scale.value, count if node.op == "div" else 1 / count, rel_tol=1e-6)
+
+
+def is_maximum(nodes: Sequence[Node], node_id: int, values: int, axes: Sequence[int]) -> bool:
+    """Whether it is the maximum of `values` over at least these axes, or a `select` of that and a stand-in."""
+    node = nodes[node_id]
+    while isinstance(node, View) or (isinstance(node, Map) and node.op in ("select", "convert")):
+        node = nodes[node.operands[1 if len(node.operands) > 1 else 0]]
+    is_highest = isinstance(node, Reduce) and node.reducer.name == "max" and set(node.axes) >= set(axes)
+    return is_highest and node.operands == (values,)

@@ -12,9 +12,9 @@ from fusetrace.ir import reducers
 from fusetrace.ir.builder import Builder
 from fusetrace.ir.dtypes import BOOL, F32, F64
 from fusetrace.ir.index import Guard
-from fusetrace.ir.nodes import Call, Constant, Fold, Graph, Iota, Map, Node, Pad, Reduce, Scan, View, coordinates
+from fusetrace.ir.nodes import Call, Constant, Fold, Graph, Iota, Map, Node, Pad, Reduce, Scan, coordinates
 from fusetrace.ir.target import Target
-from fusetrace.passes.ranges import is_mean, is_never_infinite
+from fusetrace.passes.ranges import is_maximum, is_mean, is_never_infinite
 from fusetrace.passes.simplify import rewrite
 from fusetrace.passes.simplify.shapes import only_axes, varying_axes
 
@@ -116,18 +116,13 @@ def _one_pass(builder: Builder, node: Reduce, history: _History) -> int | None:
     values, centre = centred.operands
     if not _is_invariant(builder[centre], node.axes) or history.depth[centre] <= history.depth[values]:
         return None
-    if is_square and not _is_mean_of(builder, centre, values):
+    # About any other centre, infinite values would give NaN in one form and infinity in the other.
+    if not is_square and not is_maximum(builder.nodes, centre, values, node.axes):
         return None
     centre = only_axes(builder, centre, _kept_axes(builder, node))
+    if is_square and not is_mean(builder, centre, values, node.axes):
+        return None
     return (_squares_about if is_square else _exponentials_about)(builder, node, values, centre)
-
-
-def _is_mean_of(builder: Builder, centre: int, values: int) -> bool:
-    """If so, an infinite value gives NaN in both forms. About any other centre, it would give infinity."""
-    node = builder[centre]
-    while isinstance(node, View) or (isinstance(node, Map) and node.op in ("mul", "div", "convert")):
-        node = builder[node.operands[0]]
-    return isinstance(node, Reduce) and node.reducer.name == "add" and node.operands == (values,)
 
 
 def _squares_about(builder: Builder, node: Reduce, values: int, centre: int) -> int:
@@ -140,7 +135,10 @@ def _squares_about(builder: Builder, node: Reduce, values: int, centre: int) -> 
     _, mean, squares = builder.reduce(reducers.moments(node.dtype), elements, node.axes)
     gap = builder.map("add", mean, builder.map("sub", pivot, centre))
     count = builder.full_like(gap, builder[values].size // node.size)
-    return builder.map("add", squares, builder.map("mul", builder.map("mul", gap, gap), count))
+    total = builder.map("add", squares, builder.map("mul", builder.map("mul", gap, gap), count))
+    # With a finite mean all values are finite, so NaN can only come from a difference that overflowed.
+    overflowed = builder.map("and", builder.map("is_finite", centre, dtype=BOOL), builder.compare("ne", total, total))
+    return builder.where(overflowed, builder.full_like(total, math.inf), total)
 
 
 def _exponentials_about(builder: Builder, node: Reduce, values: int, centre: int) -> int:
@@ -154,7 +152,7 @@ def _move_factors_out(builder: Builder, node: Reduce, history: _History) -> int 
     """`sum(c * x) == c * sum(x)`, where that lets the sum start earlier.
 
     `x` is a value that the program computes anyway, so its terms are in range. A factor made from a
-    maximum stays inside: it is there to keep their sum from overflowing.
+    maximum stays inside: it is there to keep them in range.
     """
     term, factors, negated = _without_factors(builder, node)
     if not factors or not all(history.after_sum[factor] for factor in factors):
@@ -166,10 +164,15 @@ def _move_factors_out(builder: Builder, node: Reduce, history: _History) -> int 
     def scaled(value: int) -> int:
         return functools.reduce(functools.partial(builder.map, "mul"), moved, value)
 
-    total = scaled(builder.add(replace(node, operands=(term,))))
+    is_centred = _is_centred(builder, term, node)
+    # The terms' own sum could overflow, unless they cancel. A power of two makes room, and rounds nothing.
+    room = 1 if is_centred else 2 ** (builder[term].size // node.size - 1).bit_length()
+    shrunk = builder.map("mul", term, builder.full_like(term, 1 / room))
+    total = scaled(builder.add(replace(node, operands=(shrunk,))))
+    total = builder.map("mul", total, builder.full_like(total, room))
     if unbounded := [factor for factor in moved if not is_never_infinite(builder, factor)]:
         # An infinite factor makes the sum NaN, unless all terms are on one side of zero.
-        if _is_centred(builder, term, node):
+        if is_centred:
             limit = builder.full_like(total, math.nan)
         else:
             extremes = (builder.reduce(reducers.simple(op, node.dtype), [term], node.axes)[0] for op in ("min", "max"))
