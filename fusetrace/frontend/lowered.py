@@ -100,8 +100,14 @@ class Lowered:
                 self._bodies.append((title, body_stages))
                 self._collect(body_stages)
 
+    def _require_stages(self, *names: str) -> None:
+        for name in names:
+            if name not in self.stages:
+                raise ValueError(f"this reads the stage {name!r}, and the pipeline has no pass of that name")
+
     def explain(self) -> str:
         """The bytes moved, what XLA runs, and each kernel with its lines, its arrays and why it ends where it does."""
+        self._require_stages("schedule", "index")
         names = compat.open_jaxpr(self._jaxpr)[0].debug_info.arg_names or ()
         bodies = (f"{title}\n{explain(stages)}" for title, stages in self._bodies)
         return "\n\n".join([explain(self.stages, names), *bodies])
@@ -128,6 +134,7 @@ class Lowered:
     @property
     def schedules(self) -> list[Schedule]:
         """That of each segment, in the order of the "schedule" stage."""
+        self._require_stages("schedule")
         return [segment.work.schedule for segment in self.stages["schedule"].segments()]
 
     def resume(self, name: str, stage: Any) -> Lowered:
@@ -142,6 +149,7 @@ class Lowered:
         """The function with some of `schedules` replaced, by number. An illegal one raises `ScheduleError`."""
         if not isinstance(schedules, Mapping):
             raise TypeError(f"give schedules by number, as in {{0: schedule}}, not as a {type(schedules).__name__}")
+        self._require_stages("schedule")
         edited = reschedule(self.stages["schedule"], schedules, self.target)
         try:
             return self.resume("schedule", edited)

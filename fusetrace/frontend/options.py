@@ -34,8 +34,6 @@ class Options:
             raise TypeError(f"pipeline must be a fusetrace.Pipeline, not {self.pipeline!r}")
         if self.pipeline is not None and "emit" not in self.pipeline.names:
             raise ValueError('a function needs a pipeline that reaches "emit"; use `Pipeline.run` to stop earlier')
-        if self.pipeline is not None and not {"schedule", "index"} <= set(self.pipeline.names):
-            raise ValueError('a pipeline needs passes named "schedule" and "index", whose stages `Lowered` reads')
 
     @property
     def passes(self) -> Pipeline:
