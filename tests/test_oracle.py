@@ -217,7 +217,7 @@ def test_casts_keep_the_subnormals_of_float32(x64):
 ZEROS = np.zeros(4, np.float32)
 SUBNORMALS = {
     "as a divisor": (lambda x: x / jnp.nextafter(x, 1), ZEROS, ZEROS + np.inf),
-    "in a logarithm": (lambda x: jnp.log(jnp.exp(x - 90)), ZEROS - 90, ZEROS + np.inf),
+    "in a logarithm": (lambda x: jnp.log(jnp.exp(x - 90) + x), ZEROS - 90, ZEROS + np.inf),
     "as a truth value": (lambda x: 2 * jnp.exp(x - 90).astype(bool), np.int32([2] * 4), np.int32([1] * 4)),
 }
 
