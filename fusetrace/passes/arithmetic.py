@@ -51,19 +51,30 @@ def choose_arithmetic(graph: Graph, target: Target) -> Graph:
 
 
 def _only_seen_coarsely(graph: Graph, users: list[list[int]], exact: set[int]) -> set[int]:
-    """The float32 nodes from which every path leads smoothly to a rounding to 16 bits."""
+    """The float32 nodes from which every path leads smoothly to a rounding to 16 bits, and their guards."""
     coarse: set[int] = set()
     for node_id in reversed(range(len(graph.nodes))):
-        is_internal = graph[node_id].dtype == F32 and node_id not in exact
+        is_internal = (graph[node_id].dtype == F32 or _is_guard(graph, node_id, users)) and node_id not in exact
         if is_internal and all(_hides_error(graph[user], user in coarse) for user in users[node_id]):
             coarse.add(node_id)
     return coarse
+
+
+def _is_guard(graph: Graph, node_id: int, users: list[list[int]]) -> bool:
+    """Whether it is an `is_finite` that only selects. A few ulps change its answer only where a value overflows."""
+    return _is_op(graph[node_id], "is_finite") and all(_is_op(graph[user], "select") for user in users[node_id])
+
+
+def _is_op(node: Node, op: str) -> bool:
+    return isinstance(node, Map) and node.op == op
 
 
 def _hides_error(user: Node, is_coarse: bool) -> bool:
     match user:
         case Map(op="convert"):
             return user.dtype in (BF16, F16)
+        case Map(op="is_finite"):
+            return is_coarse
         case Map():
             return is_coarse and OPS[user.op].smooth
         case Reduce():

@@ -137,8 +137,12 @@ def _squares_about(builder: Builder, node: Reduce, values: int, centre: int) -> 
     count = builder.full_like(gap, builder[values].size // node.size)
     total = builder.map("add", squares, builder.map("mul", builder.map("mul", gap, gap), count))
     # With a finite mean all values are finite, so NaN can only come from a difference that overflowed.
-    overflowed = builder.map("and", builder.map("is_finite", centre, dtype=BOOL), builder.compare("ne", total, total))
-    return builder.where(overflowed, builder.full_like(total, math.inf), total)
+    never_nan = _if_finite(builder, total, total, builder.full_like(total, math.inf))
+    return _if_finite(builder, centre, never_nan, total)
+
+
+def _if_finite(builder: Builder, tested: int, then: int, otherwise: int) -> int:
+    return builder.where(builder.map("is_finite", tested, dtype=BOOL), then, otherwise)
 
 
 def _exponentials_about(builder: Builder, node: Reduce, values: int, centre: int) -> int:
@@ -178,7 +182,7 @@ def _move_factors_out(builder: Builder, node: Reduce, history: _History) -> int 
             extremes = (builder.reduce(reducers.simple(op, node.dtype), [term], node.axes)[0] for op in ("min", "max"))
             limit = builder.map("add", *map(scaled, extremes))
         for factor in unbounded:
-            total = builder.where(builder.map("is_finite", factor, dtype=BOOL), total, limit)
+            total = _if_finite(builder, factor, total, limit)
     return builder.map("neg", total) if negated else total
 
 
