@@ -210,7 +210,7 @@ def test_a_renamed_pass_runs_and_what_needs_its_stage_says_so(x):
     steps = tuple(replace(step, name="mine") if step.name == "schedule" else step for step in DEFAULT.passes)
     low = ft.jit(jnp.sin, pipeline=ft.Pipeline(steps)).lower(x)
     np.testing.assert_allclose(low.compile()(x), jnp.sin(x), atol=1e-6)
-    assert low.kernels[0].name in low._repr_html_()
+    assert "1 launch" in low._repr_html_()
     for reader in (low.explain, lambda: low.schedules, lambda: low.reschedule({})):
         with pytest.raises(ValueError, match="reads the stage 'schedule'"):
             reader()
