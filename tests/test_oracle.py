@@ -1,5 +1,7 @@
 """The oracle must catch small faults, and excuse only what rounding can explain."""
 
+import math
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,6 +10,7 @@ import scipy.special
 from jax import lax
 
 from fusetrace import compat
+from fusetrace.testing import check
 from fusetrace.testing.float64 import evaluate_precisely, noisy_evaluator
 from fusetrace.testing.oracle import Oracle
 from fusetrace.testing.subnormals import to_float32, to_float64
@@ -229,3 +232,29 @@ def test_a_subnormal_that_jax_flushes_may_be_kept(fn, right, wrong):
         assert not np.array_equal(jit_reference(fn, [ZEROS])(ZEROS), right)
     assert oracle.objection_to_values([right]) is None
     assert oracle.objection_to_values([wrong]) is not None
+
+
+@pytest.mark.parametrize("fn", [jnp.sum, lambda x: jax.lax.cumsum(x, reverse=True)[0]], ids=["sum", "cumsum"])
+def test_a_float64_sum_may_be_more_accurate_than_jaxs(fn, x64):
+    x = np.array([1.0, *[2.0**-54] * 30, -1.0, 2.0**-50])
+    oracle = Oracle(fn, [x])
+    assert oracle._precise[0] == math.fsum(x) != oracle._jitted[0]
+    assert oracle.objection_to_values([np.float64(math.fsum(x))]) is None
+    assert oracle.objection_to_values([np.float64(1e-13)]) is not None
+
+
+def test_a_float64_softmax_of_many_ties_is_judged_by_its_true_sum(x64):
+    x = np.full((8, 5, 1, 5, 8), 0.1)
+    x[0, 0, 0, 0, 0] = 1
+    weights = np.exp(x - 1)
+    right = weights / math.fsum(weights.flat)
+    oracle = Oracle(lambda x: jax.nn.softmax(x, range(5)), [x])
+    assert oracle.objection_to_values([right]) is None
+    assert oracle.objection_to_values([right * (1 + 1e-12)]) is not None
+
+
+def test_nextafter_of_a_type_with_no_sign_steps_towards_its_goal():
+    start, goal = np.meshgrid(*[np.array([0, 1, 126, 127, 128, 129, 254, 255])] * 2)
+    right = np.where((start == 255) | (goal == 255), 255, start + np.sign(goal - start))
+    x, y, right = (each.astype(np.uint8).view(jnp.float8_e8m0fnu) for each in (start, goal, right))
+    assert np.asarray(check(jnp.nextafter, x, y)).tobytes() == right.tobytes()

@@ -1,6 +1,6 @@
 """The true results of primitives that JAX gets wrong, or gets too roughly to serve as a float64 reference."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -16,6 +16,7 @@ _IN_SCIPY = {
 }
 """JAX sums their series in float64, which leaves an error of many ulps."""
 _ROUNDING_ONLY = 1e-9
+_E8M0_NAN = 0xFF
 
 
 def true_result(eqn: Any, operands: Sequence[Any]) -> Any | None:
@@ -27,6 +28,10 @@ def true_result(eqn: Any, operands: Sequence[Any]) -> Any | None:
         return lax.population_count(operands[0].astype(np.int32) & 15).astype(dtype)
     if name == "mulhi" and dtype in (jnp.int4, jnp.uint4):
         return ((operands[0].astype(np.int32) * operands[1].astype(np.int32)) >> 4).astype(dtype)
+    if name == "nextafter" and dtype == jnp.float8_e8m0fnu:
+        start, goal = (lax.bitcast_convert_type(x, np.uint8).astype(np.int32) for x in operands)
+        bits = jnp.where(jnp.maximum(start, goal) == _E8M0_NAN, _E8M0_NAN, start + jnp.sign(goal - start))
+        return lax.bitcast_convert_type(bits.astype(np.uint8), dtype)
     return None
 
 
@@ -35,15 +40,35 @@ def refined(eqn: Any, operands: Sequence[Any], results: list[Any]) -> list[Any]:
     if eqn.primitive.name not in _IN_SCIPY:
         return results
     (rough,) = results
-
-    def on_host(*words: Any) -> Any:
-        return np.asarray(_IN_SCIPY[eqn.primitive.name](*(_as_floats(each) for each in words)))[..., None].view("u4")
-
-    # As pairs of words, since a callback runs on a thread where 64-bit types may be off.
-    words = [lax.bitcast_convert_type(jnp.broadcast_to(x, rough.shape), np.uint32) for x in operands]
-    fine = lax.bitcast_convert_type(jax.pure_callback(on_host, words[0], *words), np.float64)
+    fine = _on_host(_IN_SCIPY[eqn.primitive.name], [jnp.broadcast_to(x, rough.shape) for x in operands], rough.shape)
     return [jnp.where(jnp.abs(fine - rough) <= _ROUNDING_ONLY * jnp.abs(rough), fine, rough)]
 
 
-def _as_floats(words: Any) -> Any:
-    return np.ascontiguousarray(words).view(np.float64)[..., 0]
+def with_longer_sums(eqn: Any, operands: Sequence[Any], results: list[Any]) -> list[Any]:
+    """JAX's float64 results, with a float64 program's sums taken in long double. JAX's own can be many ulps off."""
+    name, params = eqn.primitive.name, eqn.params
+    if name not in ("reduce_sum", "cumsum") or eqn.outvars[0].aval.dtype != np.float64 or not operands[0].size:
+        return results
+    (rough,) = results
+
+    def add_up(terms: Any) -> Any:
+        if name == "reduce_sum":
+            return terms.sum(tuple(params["axes"]), np.longdouble)
+        turned = (params["axis"],) if params["reverse"] else ()
+        return np.flip(np.flip(terms, turned).cumsum(params["axis"], np.longdouble), turned)
+
+    fine = _on_host(add_up, operands, rough.shape)
+    return [jnp.where(jnp.isfinite(fine) & jnp.isfinite(rough), fine, rough)]
+
+
+def _on_host(function: Callable[..., Any], operands: Sequence[Any], shape: tuple[int, ...]) -> Any:
+    """Float64 goes there and back as pairs of words, as a callback runs on a thread where 64-bit types may be off."""
+
+    def on_words(*words: Any) -> Any:
+        with np.errstate(all="ignore"):
+            result = function(*(np.ascontiguousarray(each).view(np.float64)[..., 0] for each in words))
+            return np.asarray(result, np.float64)[..., None].view(np.uint32)
+
+    words = [lax.bitcast_convert_type(x, np.uint32) for x in operands]
+    result = jax.pure_callback(on_words, jax.ShapeDtypeStruct((*shape, 2), np.uint32), *words)
+    return lax.bitcast_convert_type(result, np.float64)

@@ -13,7 +13,7 @@ from jax import lax
 from jax.extend.core import Literal
 
 from fusetrace.compat import Jaxpr, open_jaxpr, scan_counts
-from fusetrace.testing.corrections import refined, true_result
+from fusetrace.testing.corrections import refined, true_result, with_longer_sums
 from fusetrace.testing.subnormals import to_float32, to_float64
 from fusetrace.testing.xla import KEEPING_CASTS, quick_options
 
@@ -118,6 +118,8 @@ class _Evaluator:
         else:
             results = _bind(eqn, operands, {key: _widen_param(key, value) for key, value in params.items()})
             results = refined(eqn, operands, results)
+            if self.seed is None:
+                results = with_longer_sums(eqn, operands, results)
         if noisy:
             results = [self.shake(x, var.aval, name) for x, var in zip(results, eqn.outvars, strict=True)]
             results = [_widen(_narrow(x, var.aval)) for x, var in zip(results, eqn.outvars, strict=True)]
