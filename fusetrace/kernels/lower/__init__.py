@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from fusetrace.ir.index import ZERO, of, unflatten, variable
 from fusetrace.ir.section import Folded, Load, Store, Update
-from fusetrace.ir.target import KIB, Target
+from fusetrace.ir.target import Target
 from fusetrace.kernels.lower.context import Context, Pack, Place, c_condition, c_index
 from fusetrace.kernels.lower.folds import FoldCode, interleave
 from fusetrace.kernels.lower.memory import ISSUE_LOADS, copy_tile
@@ -19,16 +19,23 @@ from fusetrace.passes.index.tiles import THREAD
 from fusetrace.passes.index.windows import Window
 
 BLOCK = "block"
-_ROOM_FOR_FOLDS = 8 * KIB
 
 
 def lower(addressed: Addressed, target: Target) -> Routine:
-    return _Lowering(addressed, target).routine()
+    room = target.shared_bytes_per_block
+    while True:
+        lowering = _Lowering(addressed, room)
+        routine = lowering.routine()
+        if routine.shared_bytes <= target.shared_bytes_per_block or not lowering.stashes:
+            return routine
+        # Later folds need the space, so the last of the kept values must do without it.
+        room = lowering.end_of_stashes - 1
 
 
 class _Lowering:
-    def __init__(self, addressed: Addressed, target: Target) -> None:
-        self.context, self.target = Context(addressed), target
+    def __init__(self, addressed: Addressed, room: int) -> None:
+        """Kept values are stashed only in the first `room` bytes of shared memory."""
+        self.context, self.room, self.end_of_stashes = Context(addressed), room, 0
         self.phases = Phases(self.context)
         self.section = addressed.section
         families: dict[object, list[int]] = {}
@@ -175,8 +182,8 @@ class _Lowering:
         places = {each: place for each, place in context.places.items() if each not in outer_places}
         for pack in dict.fromkeys(places[each].pack for each in context.schedule.kept if each in places):
             size = 4 * (pack.words if pack else 0) * context.schedule.threads * count_of(context.loops.serial)
-            fits = context.shared_bytes + size + min(_ROOM_FOR_FOLDS, size // 8) <= self.target.shared_bytes_per_block
-            if pack and pack not in self.stashes and fits:
+            if pack and pack not in self.stashes and context.shared_bytes + size <= self.room:
+                self.end_of_stashes = context.shared_bytes + size
                 shared = context.shared(f"{pack.name}_stash", "unsigned", size)
                 self.stashes[pack] = shared, {each: place for each, place in places.items() if place.pack == pack}
                 statements.append(self._stash_call(pack, shared, save=True))

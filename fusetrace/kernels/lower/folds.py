@@ -11,8 +11,8 @@ from fusetrace.kernels.lower.context import Context, Place, c_condition, c_index
 from fusetrace.kernels.statements import Barrier, Declare, Do, Statement, nest, when
 from fusetrace.passes.index.loops import count_of, number_of
 from fusetrace.passes.index.tiles import THREAD
-from fusetrace.passes.schedule.cost import folds_by_warp, shares_final_fold
 from fusetrace.passes.schedule.model import folded_by, spread, thread_runs
+from fusetrace.passes.schedule.slots import folds_by_warp, shares_final_fold
 
 _ROUNDING_REDUCERS = ("add", "moments", "max_and_sum_exp")
 _SUMS_PER_STEP = 4

@@ -12,6 +12,7 @@ from fusetrace.ir.target import KIB, WARP, Target, most_blocks_per_sm
 from fusetrace.passes.schedule.demand import Demand, FoldDemand, Span
 from fusetrace.passes.schedule.keep import Keep
 from fusetrace.passes.schedule.model import Schedule, spread
+from fusetrace.passes.schedule.slots import folds_by_warp, shares_final_fold, slot_bytes
 from fusetrace.passes.schedule.traffic import Extents, evicted_bytes, traffic
 
 LAUNCH_US = 1.1
@@ -83,8 +84,6 @@ _WIDENED_SHARE = 0.5
 _ROUNDED_OFF_BLOCKS = 0.46
 """What an SM loses, on average, by holding only whole blocks."""
 _MOST_REGISTERS = 232
-_DIRECT_READS = 48
-"""A thread reads up to this many words of partial results itself; beyond, the block shares that work."""
 
 
 @dataclass(frozen=True)
@@ -93,21 +92,12 @@ class Estimate:
     registers: int
     blocks_per_sm: int
     """0 if a block does not fit on an SM."""
+    shared_bytes: float
+    """No less than lowering takes for tiles and folds. Kept rows count too, though lowering can do without them."""
 
 
 def usable_sms(schedule: Schedule, target: Target) -> int:
     return target.sm_count if schedule.cluster <= 2 else math.ceil(target.sm_count * _CLUSTERED_SMS)
-
-
-def folds_by_warp(parts: int, lanes: int) -> bool:
-    """Whether a warp reads partial results one to a lane and shuffles them, rather than all of them in every lane."""
-    return lanes == WARP and parts > 8
-
-
-def shares_final_fold(parts: int, words_per_thread: int, lanes: int) -> bool:
-    """Whether partial results in shared memory are folded once by the block, rather than by every thread."""
-    reads = -(-parts // WARP) if folds_by_warp(parts, lanes) else parts
-    return reads * words_per_thread > _DIRECT_READS and parts > 2
 
 
 def estimate(
@@ -123,7 +113,7 @@ def estimate(
     by_shared_memory = int((target.shared_bytes_per_block + KIB) // (tally.shared_bytes + KIB))
     blocks_per_sm = min(_blocks_with(registers, schedule, target), by_shared_memory)
     if registers > _MOST_REGISTERS or blocks_per_sm == 0:
-        return Estimate(math.inf, registers, 0)
+        return Estimate(math.inf, registers, 0, tally.shared_bytes)
     # The compiler's count is uncertain, so the steps in occupancy are smoothed out.
     likely = tally.likely_registers() + tally.widened_words
     by_registers = target.registers_per_sm / (likely * _warps(schedule) * WARP) - _ROUNDED_OFF_BLOCKS
@@ -133,7 +123,7 @@ def estimate(
     if tally.partial_bytes:
         # The kernel that combines them often shares its launch.
         time += LAUNCH_US + tally.most_parts / _PARTS_PER_US
-    return Estimate(time, registers, blocks_per_sm)
+    return Estimate(time, registers, blocks_per_sm, tally.shared_bytes)
 
 
 def _warps(schedule: Schedule) -> int:
@@ -333,16 +323,17 @@ class _Tally:
         self.streamed_words += count * elements * fold.words if fold.is_scan else 0
 
         times = 1 if outlasts_loop else extents.trips(fold.span)
-        shuffles, combines, wait = self._exchange(fold, count, results)
+        shuffles, combines, wait = self._exchange(fold, results)
         self.instructions += count * times * results * (shuffles * fold.words + combines * (fold.words + fold.combine))
         self.cache_cycles += count * times * results * shuffles * fold.words
         self.barrier_times[fold.depth, outlasts_loop] = times * wait
+        self.shared_bytes += count * slot_bytes(self.demand, extents, fold)
         if (parts := math.prod(tilings[group].block for group in fold.folded)) > 1:
             lines = math.prod(self.demand.extents[group] for group in fold.results.groups)
             self.partial_bytes += 2 * count * parts * lines * fold.words * 4
             self.most_parts = max(self.most_parts, parts * min(lines, WARP))
 
-    def _exchange(self, fold: FoldDemand, count: int, results: int) -> tuple[float, float, float]:
+    def _exchange(self, fold: FoldDemand, results: int) -> tuple[float, float, float]:
         """For one result: the shuffles and the combines across threads, and the time spent at barriers."""
         threads = self.extents.threads
         layout = spread(threads, list(fold.folded))
@@ -354,11 +345,10 @@ class _Tally:
         wait = _CLUSTER_BARRIER_US if ranks > 1 else _BARRIER_US
         if not fold.is_scan and layout.parts > 1 and shares_final_fold(parts, results * fold.words, layout.lanes):
             rounds = lines / self.extents.block_size
-            slots, reads = layout.parts + ranks, layout.parts * rounds / results + ranks + 3
+            reads = layout.parts * rounds / results + ranks + 3
             wait += _BARRIER_US + layout.parts * math.ceil(rounds) * _SHARED_READ_US
         else:
-            slots, reads = parts, ranks + (6 if folds_by_warp(parts, layout.lanes) and not fold.is_scan else parts)
-        self.shared_bytes += count * (lines * slots * fold.words * 4 + 32)
+            reads = ranks + (6 if folds_by_warp(parts, layout.lanes) and not fold.is_scan else parts)
         return shuffles, shuffles + reads, wait
 
 
