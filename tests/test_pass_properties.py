@@ -1,6 +1,7 @@
 """What must hold of every pass, on random programs."""
 
 import graphlib
+import math
 import pickle
 from random import Random
 
@@ -82,3 +83,13 @@ def test_random_cuts_and_schedules_give_the_same_bits(rng):
         plans.add(tuple(low.schedules))
         cuts += any(isinstance(node, Call) for node in low.stages["cut"].nodes)
     assert len(plans) == 6 and cuts
+
+
+def test_random_merges_do_not_multiply_unrelated_axes_without_bound():
+    # On so small a GPU a scan is done in levels, each with an axis of its own.
+    target = ft.Target(threads_per_sm=128, threads_per_block=32, registers_per_sm=1024, cluster_size=1)
+    x = jax.ShapeDtypeStruct((4099, 9), jnp.float32)
+    for seed in range(8):
+        jitted = ft.jit(lambda x: jax.lax.cumsum(x, 0, reverse=True), pipeline=random_pipeline(seed))
+        for segment in jitted.lower(x, target=target).stages["domain"].segments():
+            assert math.prod(axis.extent for axis in segment.work.axes) < 2**26

@@ -28,6 +28,7 @@ _MOST_ELEMENTS = 64
 _MOST_OVERSHOOT = 8
 _LONGEST_SUM = 64
 _EDITS = 12
+_POINTS_PER_US = 2**20
 
 Edit = Callable[[Random, Schedule, Contiguity], Schedule]
 
@@ -71,9 +72,13 @@ def _any_candidate(rng: Random, contiguity: Contiguity, target: Target, may_spli
 def _misjudged(
     rng: Random, contiguity: Contiguity, target: Target, *, may_split: bool, quick: bool
 ) -> Scheduled | Rejected:
-    """With a random time, so that any legal merge may be made or refused."""
+    """With a random time, so that any legal merge may be made or refused, unless it would take minutes to emulate."""
     chosen = _any_candidate(rng, contiguity, target, may_split)
-    return replace(chosen, microseconds=rng.uniform(1, 20)) if isinstance(chosen, Scheduled) else chosen
+    if isinstance(chosen, Rejected):
+        return chosen
+    # Merging work over unrelated axes multiplies their extents.
+    points = math.prod(axis.extent for axis in contiguity.section.axes)
+    return replace(chosen, microseconds=rng.uniform(1, 20) + points // _POINTS_PER_US)
 
 
 def _schedule_at_random(rng: Random, program: Program[Contiguity], target: Target) -> Program[Scheduled]:
