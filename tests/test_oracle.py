@@ -258,3 +258,10 @@ def test_nextafter_of_a_type_with_no_sign_steps_towards_its_goal():
     right = np.where((start == 255) | (goal == 255), 255, start + np.sign(goal - start))
     x, y, right = (each.astype(np.uint8).view(jnp.float8_e8m0fnu) for each in (start, goal, right))
     assert np.asarray(check(jnp.nextafter, x, y)).tobytes() == right.tobytes()
+
+
+@pytest.mark.parametrize("op", [jnp.round, jnp.floor])
+def test_an_exact_op_may_give_nan_in_a_type_with_no_zero(op):
+    x = np.array([[4, 2, 8, 1], [4, 0.25, np.nan, 2]], np.float32).astype(jnp.float8_e8m0fnu)
+    np.testing.assert_array_equal(check(lambda x: op(x).argmin(1), x), [3, 1])
+    assert Oracle(lambda x: op(x).argmin(1), (x,)).objection(jnp.array([3, 3])) is not None

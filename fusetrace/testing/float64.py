@@ -122,6 +122,7 @@ class _Evaluator:
                 results = with_longer_sums(eqn, operands, results)
         if noisy:
             results = [self.shake(x, var.aval, name) for x, var in zip(results, eqn.outvars, strict=True)]
+        if noisy or (self.seed is not None and _may_leave_its_format(eqn)):
             results = [_widen(_narrow(x, var.aval)) for x, var in zip(results, eqn.outvars, strict=True)]
         return results
 
@@ -195,6 +196,11 @@ def _needs_own_types(eqn: Any) -> bool:
         return not _holds(eqn.outvars[0].aval, eqn.invars[0].aval)
     holds_jaxpr = any(hasattr(value, "eqns") for value in eqn.params.values())
     return name in _FORMAT_BOUND or name in _FOREIGN or (holds_jaxpr and name not in _COMBINING)
+
+
+def _may_leave_its_format(eqn: Any) -> bool:
+    """e8m0fnu has no zero and no sign, so even an exact op, such as `floor` or `neg`, may have to give NaN."""
+    return any(getattr(var.aval, "dtype", None) == jnp.float8_e8m0fnu for var in eqn.outvars)
 
 
 def _holds(target: Any, source: Any) -> bool:
