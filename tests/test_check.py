@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -42,6 +43,9 @@ def swap_ops(graph, target):
     return replace(graph, nodes=tuple(nodes))
 
 
+FAULTY = ft.Pipeline.default().insert(ft.Pass("planted", swap_ops), after="simplify")
+
+
 def pooled(x):
     return jnp.tanh(lax.reduce_window(x, -jnp.inf, lax.max, (2, 3), (1, 2), "SAME"))
 
@@ -50,9 +54,47 @@ def pooled(x):
     ("fn", "x"), [(two_kernels, X[::-1, ::2]), (pooled, np.tile(np.where(X > 2, np.float32("nan"), X), (8, 8)))]
 )
 def test_it_names_a_faulty_pass(fn, x):
-    pipeline = ft.Pipeline.default().insert(ft.Pass("planted", swap_ops), after="simplify")
     with pytest.raises(MismatchError, match='The pass "planted" is the first to go wrong'):
-        check(fn, x, pipeline=pipeline)
+        check(fn, x, pipeline=FAULTY)
+
+
+def test_a_jitted_function_brings_its_options():
+    class Model:
+        @ft.jit(static_argnames=("self", "axis"), pipeline=FAULTY)
+        def step(self, x, axis):
+            return jnp.tanh(x).sum(axis)
+
+    with pytest.raises(MismatchError, match='"planted"'):
+        check(Model().step, X, 1)
+    np.testing.assert_allclose(check(Model().step, X, 1, pipeline=None), np.tanh(X).sum(1), atol=1e-5)
+
+
+def tanh_of_cotangent():
+    """Linear in name only, so that the op to be spoilt is in the backward pass."""
+    identity = jax.custom_vjp(lambda x: x)
+    identity.defvjp(lambda x: (x, None), lambda _, g: (jnp.tanh(g),))
+    return identity
+
+
+def in_a_loop(inner):
+    return lambda x: lax.map(inner, x)
+
+
+def traced_earlier(_):
+    return jax.vjp(ft.jit(tanh_of_cotangent(), pipeline=FAULTY), X)[1]
+
+
+@pytest.mark.parametrize("around", [lambda inner: lambda x: -inner(x), jax.jit, in_a_loop, traced_earlier])
+@pytest.mark.parametrize("exact", [False, True])
+def test_kernels_are_never_their_own_reference(around, exact):
+    fn = around(ft.jit(jnp.tanh, pipeline=FAULTY))
+    spoilt = jax.tree.leaves(fn(X))[0]  # This also fills JAX's caches with the kernels.
+    np.testing.assert_allclose(abs(spoilt), abs(np.sin(X)), atol=1e-6)
+    with pytest.raises(MismatchError):
+        check(fn, X, exact=exact, pipeline=FAULTY)
+    if not exact:
+        np.testing.assert_allclose(abs(jax.tree.leaves(check(fn, X))[0]), abs(np.tanh(X)), atol=1e-6)
+    np.testing.assert_array_equal(jax.tree.leaves(fn(X))[0], spoilt)
 
 
 @pytest.mark.parametrize("number", [1, 2])

@@ -15,6 +15,9 @@ call_p = core.Primitive("fusetrace_call")
 compat.register_call_rules(call_p)
 compat.rewrite_before_linearizing(call_p, recompute_cheap_values)
 
+left_to_xla = jax.make_user_context(False)
+"""Within `with left_to_xla(True)`, `fusetrace.jit` functions are JAX's alone. JAX's caches keep the two apart."""
+
 
 def stage(fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], options: Options) -> Any:
     """`fn(*args, **kwargs)` as one call. Its operands are what `fn` closes over, and then the arguments' leaves."""

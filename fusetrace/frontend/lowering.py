@@ -11,7 +11,7 @@ from jax.interpreters import mlir
 from fusetrace import compat
 from fusetrace.compat import Jaxpr
 from fusetrace.errors import CompileError, SetupError
-from fusetrace.frontend.call import call_p
+from fusetrace.frontend.call import call_p, left_to_xla
 from fusetrace.frontend.compiler import (
     function_name,
     plan_for,
@@ -27,9 +27,11 @@ from fusetrace.tracer.avals import as_physical
 
 
 def lower_call(ctx: mlir.LoweringRuleContext, *args: Any, call_jaxpr: Jaxpr, options: Options, platform: str) -> Any:
+    in_xla = mlir.lower_fun(core.jaxpr_as_fun(call_jaxpr))
+    if left_to_xla.value:  # The call was traced earlier, as the pullback of `jax.vjp` is.
+        return in_xla(ctx, *args)
     backend = _backend_for(platform, options)
     target = options.target or target_for(backend)
-    in_xla = mlir.lower_fun(core.jaxpr_as_fun(call_jaxpr))
     axis_context = ctx.module_context.axis_context
     if obstacle := exceeded_limit(call_jaxpr) or _obstacle_to_sharding(axis_context):
         report_fallback(function_name(call_jaxpr), obstacle, options)

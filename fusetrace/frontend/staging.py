@@ -10,7 +10,7 @@ import jax
 
 from fusetrace.frontend import strided
 from fusetrace.frontend.arguments import StaticArguments
-from fusetrace.frontend.call import stage
+from fusetrace.frontend.call import left_to_xla, stage
 from fusetrace.frontend.options import Options
 
 Function = Callable[..., Any]
@@ -41,7 +41,7 @@ def _staging(fn: Function, static: StaticArguments, options: Options) -> Functio
             all_args, all_kwargs = static.restored(unpacked, (args, kwargs))
             return fn(*all_args, **all_kwargs)
 
-        if jax.config.values["jax_disable_jit"]:
+        if jax.config.values["jax_disable_jit"] or left_to_xla.value:
             return traced(*args, **kwargs)
         return stage(traced, *static.blanked(args, kwargs), options)
 

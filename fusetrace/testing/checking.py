@@ -1,6 +1,7 @@
 """`check`: run a function through fusetrace, and hold its results to the accuracy promise."""
 
 import inspect
+import types
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -22,7 +23,7 @@ def check(fn: Callable[..., Any], *args: Any, exact: bool = False, **jit_options
     """Returns `fusetrace.jit(fn, **jit_options)(*args)`, having compared it with JAX on the CPU.
 
     Args:
-        fn: The function. It is called several times.
+        fn: The function. It is called several times. One from `fusetrace.jit` brings its options, but for `fallback`.
         *args: Its arguments. A NumPy array's layout is part of the test.
         exact: Require every bit to equal `jax.jit`'s, except that all NaNs count as one.
         **jit_options: The options of `fusetrace.jit`. Here `fallback` is "error" unless given.
@@ -30,6 +31,10 @@ def check(fn: Callable[..., Any], *args: Any, exact: bool = False, **jit_options
     Raises:
         MismatchError: Says which result is wrong, by how much, and which pass or kernel first gets it wrong.
     """
+    if isinstance(fn, types.MethodType) and isinstance(fn.__func__, Jitted):
+        return check(fn.__func__, fn.__self__, *args, exact=exact, **jit_options)
+    if isinstance(fn, Jitted):
+        return check(fn._fn, *args, exact=exact, **_options_of(fn) | jit_options)
     return _run_and_judge(jit(fn, **{"fallback": "error", **jit_options}), fn, args, exact, jit_options)
 
 
@@ -39,6 +44,17 @@ def check_and_lower(fn: Callable[..., Any], args: Sequence[Any], **jit_options: 
     _run_and_judge(jitted, fn, args, False, jit_options)
     with _full_precision_matmuls():
         return jitted.lower(*args)
+
+
+def _options_of(jitted: Jitted) -> dict[str, Any]:
+    own = jitted._options
+    return {
+        "backend": own.backend,
+        "target": own.target,
+        "pipeline": own.pipeline,
+        "autotune": own.tuning_file or False,
+        **jitted._jax_options,
+    }
 
 
 def _full_precision_matmuls() -> Any:

@@ -25,7 +25,7 @@ def _names(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
-_INLINED = _names("jit closed_call core_call custom_jvp_call custom_vjp_call remat2")
+_INLINED = _names("jit closed_call core_call custom_jvp_call custom_vjp_call remat2 fusetrace_call")
 _COMBINING = _names("reduce reduce_window select_and_scatter scatter-add scatter-sub scatter-mul scatter-min "
                     "scatter-max scatter_add scatter_sub scatter_mul scatter_min scatter_max")  # fmt: skip
 """Primitives that hold a jaxpr on scalars."""

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import NDArray
 
+from fusetrace.frontend.call import left_to_xla
 from fusetrace.testing.float64 import evaluate_correctly_rounded, evaluate_precisely, noisy_evaluator
 from fusetrace.testing.xla import has_rounding_library_call, jit_reference
 
@@ -27,7 +28,7 @@ class Oracle:
         self._exact = exact
         self._cpu = jax.devices("cpu")[0]
         self._fn = fn
-        with jax.default_device(self._cpu):
+        with jax.default_device(self._cpu), left_to_xla(True):
             self._args = jax.tree.map(self._copy_to_cpu, tuple(args))
             self._expected = jit_reference(fn, args, exact=exact)(*self._args)
         self._jitted = _on_host(self._expected)
@@ -46,9 +47,10 @@ class Oracle:
 
     def objection_to_values(self, leaves: Sequence[Any]) -> str | None:
         """Like `objection`, for flattened results that have the right types."""
-        for position, (got, leaf) in enumerate(zip(_on_host(leaves), leaves, strict=True)):
-            if problem := self._judge(position, got, self._library_device(leaf)):
-                return f"{self._names[position]} {problem}"
+        with left_to_xla(True):
+            for position, (got, leaf) in enumerate(zip(_on_host(leaves), leaves, strict=True)):
+                if problem := self._judge(position, got, self._library_device(leaf)):
+                    return f"{self._names[position]} {problem}"
         return None
 
     def objection_to_arguments(self, args: Sequence[Any]) -> str | None:
