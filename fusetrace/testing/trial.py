@@ -8,6 +8,7 @@ from typing import Literal
 
 import jax
 
+from fusetrace.frontend.call import left_to_xla
 from fusetrace.frontend.lowered import Lowered
 from fusetrace.runtime.backends import resolve_backend, target_for
 from fusetrace.runtime.source import without_comment_lines
@@ -80,7 +81,8 @@ def _code(lowered: Lowered) -> list[str]:
 
 def _jax_can_run(program: Program) -> bool:
     try:
-        with jax.enable_x64(program.x64), jax.default_device(jax.devices("cpu")[0]):
+        # With the oracle's settings, so that it finds this executable in JAX's cache.
+        with jax.enable_x64(program.x64), jax.default_device(jax.devices("cpu")[0]), left_to_xla(True):
             args = program.args
             jax.block_until_ready(jit_reference(program.fn, args)(*args))
     except Exception:
