@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-from jax._src import checkify, core, dispatch, util
+from jax._src import checkify, core, dispatch, source_info_util, util
 from jax._src.interpreters import ad, batching
 from jax._src.interpreters import partial_eval as pe
 from jax._src.lax import special
@@ -60,6 +60,11 @@ def replace_in_jaxpr(jaxpr: Jaxpr, **fields: Any) -> Jaxpr:
     if JAX_VERSION < (0, 11) and hasattr(jaxpr, "consts"):
         return jaxpr.replace(jaxpr=jaxpr.jaxpr.replace(**fields))
     return jaxpr.replace(**fields)
+
+
+def without_scopes(source_info: Any) -> Any:
+    """An equation's source, for a call that is put around it. JAX would repeat the call's scopes on all inside."""
+    return source_info.replace(name_stack=source_info_util.new_name_stack())
 
 
 def without_refs(jaxpr: Jaxpr) -> Jaxpr:

@@ -36,7 +36,8 @@ def wrap_body(body: Jaxpr, options: Options) -> Jaxpr:
     results = [core.Var(result.aval) for result in inner.outvars]
     params = {"call_jaxpr": compat.close_jaxpr(inner), "options": options}
     first = inner.eqns[0]
-    call = core.new_jaxpr_eqn(inner.invars, results, call_p, params, inner.effects, first.source_info, first.ctx)
+    source = compat.without_scopes(first.source_info)
+    call = core.new_jaxpr_eqn(inner.invars, results, call_p, params, inner.effects, source, first.ctx)
     return compat.replace_in_jaxpr(body, eqns=[call], outvars=results)
 
 

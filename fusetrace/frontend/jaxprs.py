@@ -69,6 +69,8 @@ class _Inliner:
         for eqn in jaxpr.eqns:
             # Equations inside jitted helpers may have no source of their own.
             self._call_site = eqn.source_info if self._sources.find(eqn) or enclosing is None else enclosing
+            if enclosing is not None:
+                self._call_site = self._call_site.replace(name_stack=enclosing.name_stack + eqn.source_info.name_stack)
             results: Any
             if eqn.primitive.name in INLINED:
                 equation = Equation(cast(Any, self), eqn, tuple(read(eqn.invars)))

@@ -49,9 +49,8 @@ def _checkpointed(jaxpr: Jaxpr) -> list[core.JaxprEqn]:
             continue
         body = piece_of(jaxpr, eqns, [var for eqn in eqns for var in eqn.outvars if last_use.get(var, -1) >= end])
         params = {"jaxpr": body, "prevent_cse": False, "differentiated": False, "policy": _is_costly}
-        rewritten.append(
-            eqns[0].replace(invars=body.invars, outvars=body.outvars, primitive=core.primitives.remat_p, params=params)
-        )
+        source, remat_p = compat.without_scopes(eqns[0].source_info), core.primitives.remat_p
+        rewritten.append(core.new_jaxpr_eqn(body.invars, body.outvars, remat_p, params, set(), source, eqns[0].ctx))
     return rewritten
 
 

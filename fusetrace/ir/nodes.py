@@ -21,6 +21,8 @@ class Source:
     line: int
     function: str
     text: str
+    scope: str = field(default="", compare=False)
+    """The `jax.named_scope`s around it, as "outer/inner". Layers that differ only in this still share their code."""
 
     def __str__(self) -> str:
         return f"{self.file}:{self.line}"
@@ -247,6 +249,14 @@ def coordinates(shape: Sequence[int]) -> tuple[Index, ...]:
 
 def position_var(number: int, limit: int) -> Var:
     return Var(f"p{number}", limit)
+
+
+def scopes_of(nodes: Sequence[Node], outputs: Iterable[int], inputs: Iterable[int]) -> list[str]:
+    """The innermost named scopes of the work that makes `outputs` from `inputs`, in program order."""
+    sources = (nodes[node_id].source for node_id in upstream(nodes, outputs, set(inputs)))
+    scopes = dict.fromkeys(source.scope for source in sources if source and source.scope)
+    enclosing = {scope[:end] for scope in scopes for end, char in enumerate(scope) if char == "/"}
+    return [scope for scope in scopes if scope not in enclosing]
 
 
 def upstream(nodes: Sequence[Node], roots: Iterable[int], stop: Container[int] = ()) -> list[int]:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from textwrap import indent
 from typing import Any
 
-from fusetrace.ir.nodes import Call, Input, Partial, Result, Source, View
+from fusetrace.ir.nodes import Call, Input, Partial, Result, Source, View, scopes_of
 from fusetrace.ir.program import Bundle, Evaluate, Program, Segment
 from fusetrace.ir.section import Buffer, Load, Store, Total
 from fusetrace.ir.words import array_type, counted, listed, size
@@ -23,7 +23,7 @@ def explain(stages: Mapping[str, Any], input_names: Sequence[str] = ()) -> str:
 
 
 def _at(source: Source | None) -> str:
-    return f" at {source}" if source else ""
+    return f" at {source}" + f" in {source.scope}" * bool(source.scope) if source else ""
 
 
 def _reads_rows_again(scheduled: Scheduled) -> bool:
@@ -116,6 +116,9 @@ class _Explainer:
             f"kernel {number}: {kernel.name}, {launch}; "
             f"reads {size(kernel.bytes_read)}, writes {size(kernel.bytes_written)}"
         )
+        made_in = (scopes_of(self.graph.nodes, segment.outputs, segment.inputs) for segment in bundle.segments)
+        if scopes := dict.fromkeys(scope for each in made_in for scope in each):
+            yield f"  in {', '.join(scopes)}"
         alike: dict[int, list[Segment[Addressed]]] = {}
         for segment in sorted(bundle.segments, key=lambda each: each.work.scheduled.schedule.blocks):  # As `emit` does.
             alike.setdefault(id(segment.work), []).append(segment)

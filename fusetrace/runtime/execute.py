@@ -1,13 +1,14 @@
 """Runs a plan on JAX arrays. Under a trace, this stages its launches and library calls."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import jax
 from jax import lax
 
 from fusetrace.ir import interpreter
-from fusetrace.ir.nodes import Call, Graph, Input
+from fusetrace.ir.nodes import Call, Graph, Input, scopes_of
 from fusetrace.ir.program import Evaluate
 from fusetrace.ir.target import MIB
 from fusetrace.kernels.plan import Launch, Plan
@@ -24,11 +25,18 @@ def execute(plan: Plan, args: Sequence[Any], backend: str) -> list[Any]:
     values = {node_id: args[node.position] for node_id, node in enumerate(graph.nodes) if isinstance(node, Input)}
     for call in custom_calls(plan):
         if not isinstance(call, Evaluate):
-            values |= _launch(call, graph, values, backend)
+            with _named([scope for each in call for scope in scopes_of(graph.nodes, each.outputs, each.inputs)]):
+                values |= _launch(call, graph, values, backend)
         elif call.node not in values:
             node = graph[call.node]
-            values[call.node] = interpreter.evaluate(node, [values[operand] for operand in node.operands])
+            with _named(scopes_of(graph.nodes, [call.node], node.operands)):
+                values[call.node] = interpreter.evaluate(node, [values[operand] for operand in node.operands])
     return [values[output] for output in graph.outputs]
+
+
+def _named(scopes: Sequence[str]) -> AbstractContextManager[Any]:
+    """Labels what is staged with the user's named scopes, for profilers. XLA too joins those of fused work by ";"."""
+    return jax.named_scope(";".join(dict.fromkeys(scopes))) if scopes else nullcontext()
 
 
 def custom_calls(plan: Plan) -> Iterator[tuple[Launch, ...] | Evaluate]:

@@ -55,7 +55,7 @@ class Importer:
 
         enclosing = self.builder.source
         for eqn in jaxpr.eqns:
-            self.builder.source = self._sources.find(eqn) or enclosing
+            self.builder.source = self._sources.within(eqn, enclosing)
             results = self._equation(Equation(self, eqn, tuple(map(read, eqn.invars))))
             ids.update(zip(eqn.outvars, results, strict=True))
         self.builder.source = enclosing

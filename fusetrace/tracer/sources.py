@@ -3,6 +3,7 @@
 import linecache
 import os
 import sysconfig
+from dataclasses import replace
 from types import CodeType
 from typing import Any
 
@@ -21,6 +22,12 @@ class SourceFinder:
     def __init__(self) -> None:
         self._known: dict[tuple[str, CodeType, int], Source] = {}
 
+    def within(self, eqn: Any, call_site: Source | None) -> Source | None:
+        """The source of an equation, with its named scopes, in a function that was called from `call_site`."""
+        source = self.find(eqn) or call_site
+        scope = "/".join(filter(None, (call_site.scope if call_site else "", _named_scope(eqn))))
+        return replace(source, scope=scope) if source and scope != source.scope else source
+
     def find(self, eqn: Any) -> Source | None:
         """The innermost frame outside fusetrace, JAX and the standard library, if the equation records one."""
         traceback = eqn.source_info.traceback
@@ -35,6 +42,12 @@ class SourceFinder:
                     self._known[site] = Source(code.co_filename, line, code.co_name, text)
                 return self._known[site]
         return None
+
+
+def _named_scope(eqn: Any) -> str:
+    """As JAX writes it, such as "jvp(attention)/softmax". Transformations alone do not count as a scope."""
+    names = eqn.source_info.name_stack
+    return str(names) if any(type(entry).__name__ == "Scope" for entry in names.stack) else ""
 
 
 def _is_users(file: str) -> bool:
