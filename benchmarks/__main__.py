@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from benchmarks import measure_candidates, measure_kernels, measure_models, measure_runtime
+from benchmarks import measure_candidates, measure_kernels, measure_models, measure_programs, measure_runtime
 from benchmarks.chart import chart
 from benchmarks.regret import recosted, regret_report
 from benchmarks.report import one_line, problems, report
@@ -29,6 +29,7 @@ SUITES = {
     "workloads": (measure_kernels.measure, WORKLOADS, "device time of the workloads, beside the memory floor"),
     "sweep": (measure_kernels.measure, SWEEP, "six families over many shapes, named like softmax/bf16/8192x4096"),
     "models": (measure_models.measure, MODEL_SPEEDUPS, "whole training steps"),
+    "programs": (measure_programs.measure, measure_programs.NAMES, "whole programs and contractions, beside jax.jit"),
     "runtime": (measure_runtime.measure, measure_runtime.PARTS, "warm and first calls, new sizes, and memory"),
     "candidates": (measure_candidates.measure, measure_kernels.CASES, "many schedules of each workload or point"),
 }
@@ -67,6 +68,8 @@ def make_parser() -> argparse.ArgumentParser:
         if suite == "candidates":
             command.set_defaults(repeats=3)
             add("--per-kind", type=positive, help="candidates of each kind of schedule, beside the leading ones")
+        if suite == "programs":
+            command.set_defaults(jobs=min(measure_programs.JOBS, command.get_default("jobs")), patience=360)
         if suite == "models":
             add("--steps", type=positive, help="training steps, at least 3")
     command = commands.add_parser("report", help="print saved results as Markdown")
@@ -145,7 +148,7 @@ def main(argv: Sequence[str]) -> int:
         os.environ.setdefault("FUSETRACE_TUNING_FILE", f"{scratch}/tuning.json")
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = f"{scratch}/torch"
         uses_torch = options.torch or options.suite == "runtime"
-        if uses_torch or options.suite == "models":
+        if uses_torch or options.suite in ("models", "programs"):
             os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
         if uses_torch:
             os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.5")

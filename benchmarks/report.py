@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 
 from benchmarks.markdown import number, table
 from benchmarks.regret import as_recorded, regret_report
+from benchmarks.report_programs import programs_report, slowest_kernels
 from benchmarks.supervisor import Row
 from benchmarks.targets import (
     MODEL_FIRST_CALL_RATIO,
@@ -32,6 +33,7 @@ def report(results: Row, *, kernels: bool = False) -> str:
         "workloads": _workloads,
         "sweep": _sweep,
         "models": _models,
+        "programs": programs_report,
         "runtime": _runtime,
         "candidates": _candidates,
     }
@@ -46,7 +48,7 @@ def one_line(row: Row) -> str:
     times = [
         f"{LABELS[by]} {value:.1f} {unit}"
         for by in LABELS
-        for field, unit in (("us", "µs"), ("step_ms", "ms"))
+        for field, unit in (("us", "µs"), ("step_ms", "ms"), ("wall_ms", "ms of wall time"))
         if (value := figure(row, by, field))
     ]
     counts = [f"{len(segment['candidates'])} candidates" for segment in row.get("segments", ())]
@@ -184,6 +186,8 @@ def _candidates(results: Row) -> list[str]:
 
 
 def _kernel_times(results: Row) -> list[str]:
+    if results["suite"] == "programs":
+        return [slowest_kernels(row) for row in results["rows"]]
     if results["suite"] == "models":
         return [
             table(

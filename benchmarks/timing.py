@@ -22,13 +22,15 @@ def choose_timer(timer: str) -> str:
     return "jax" if jax.default_backend() == "gpu" else "wall"
 
 
-def device_times(calls: Mapping[Key, Callable[[], Any]], repeats: int = 9, timer: str = "auto") -> dict[Key, Timing]:
-    """For each call, the median of `repeats` device times, with L2 emptied before each. See `fusetrace.timing`."""
+def device_times(
+    calls: Mapping[Key, Callable[[], Any]], repeats: int = 9, timer: str = "auto", rest: float = 0
+) -> dict[Key, Timing]:
+    """For each call, the median of `repeats` device times, each after `rest` idle seconds and with L2 emptied."""
     timer = choose_timer(timer)
     if timer == "wall":
         return {key: _wall_time(call, repeats) for key, call in calls.items()}
     recorder = record_with_torch if timer == "torch" else timing.record_with_jax
-    return timing.device_times(calls, repeats, recorder)
+    return timing.device_times(calls, repeats, recorder, lambda: time.sleep(rest))
 
 
 def record_with_torch(run: Callable[[], None]) -> list[Activity]:

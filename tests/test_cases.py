@@ -1,6 +1,7 @@
 """Programs that crashed other fusion compilers, or got wrong answers from them."""
 
 import field_cases
+import field_cases_2
 import founding_cases
 import jax
 import jax.numpy as jnp
@@ -10,6 +11,8 @@ import pytest
 import fusetrace as ft
 from fusetrace.testing import check
 
+FIELD_CASES = field_cases.CASES | field_cases_2.CASES
+del FIELD_CASES["rotary_embedding_by_complex_product"]  # Complex numbers still fall back to XLA.
 FIELD_RTOL = {"float32": 1e-4, "bfloat16": 2e-2, "float16": 2e-2}
 
 
@@ -36,9 +39,9 @@ def test_the_transposed_add_is_one_vectorised_kernel(rng):
     assert max(tiling.lane for tiling in segment.work.schedule.tilings) == 8  # 16 bytes of float16.
 
 
-@pytest.mark.parametrize("name", field_cases.CASES)
+@pytest.mark.parametrize("name", FIELD_CASES)
 def test_field_case(name, rng):
-    fn, args = field_cases.CASES[name](rng)
+    fn, args = FIELD_CASES[name](rng)
     results = check(fn, *args)
     with jax.default_device(jax.devices("cpu")[0]):
         expected = jax.jit(fn)(*args)
