@@ -9,7 +9,7 @@ from typing import Any
 
 import jax
 from jax._src import checkify, core, dispatch, source_info_util, util
-from jax._src.interpreters import ad, batching
+from jax._src.interpreters import ad, batching, mlir
 from jax._src.interpreters import partial_eval as pe
 from jax._src.lax import special
 from jax._src.random import core as random_core
@@ -112,6 +112,14 @@ def elementwise_definition(name: str) -> Callable[..., Any]:
         module = importlib.import_module("jax._src.lax.trig" if name.endswith("pi") else "jax._src.lax.exp_log")
         definition = getattr(module, f"_{name}_impl")
     return definition
+
+
+def portable_lowering(primitive: core.Primitive) -> Callable[..., Any] | None:
+    """The primitive's lowering rule, or None if it has none or has a special one for the CPU or for CUDA."""
+    if any(primitive in mlir._platform_specific_lowerings.get(platform, ()) for platform in ("cpu", "cuda")):
+        return None
+    entry = mlir._lowerings.get(primitive)
+    return entry.rule if entry else None
 
 
 def static_arguments(jitted: Any) -> tuple[tuple[int, ...], tuple[str, ...]]:

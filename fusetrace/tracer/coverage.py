@@ -31,6 +31,12 @@ Each row is one expression in CUDA C. A row that is not a JAX primitive is one t
 
 {ops}
 
+### Other libraries' primitives
+
+A primitive whose lowering is `mlir.lower_fun(function)`, or only hands back its operands, is replaced by that
+definition. This covers those of Equinox, Lineax and Diffrax. One with a lowering of its own for the CPU or for CUDA, or
+whose lowering writes StableHLO or a custom call, is a fallback.
+
 ## No work on the device
 
 {free}

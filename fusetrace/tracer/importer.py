@@ -14,7 +14,8 @@ from fusetrace.tracer.avals import physical_dtype, physical_shape
 from fusetrace.tracer.constants import import_constant
 from fusetrace.tracer.describe import Describer
 from fusetrace.tracer.equation import Equation, Inexpressible
-from fusetrace.tracer.opaque import import_opaque
+from fusetrace.tracer.lowerings import inline_lowering, is_defined_by_a_library
+from fusetrace.tracer.opaque import FREE, LIBRARY, import_opaque
 from fusetrace.tracer.rebind import WrapBody
 from fusetrace.tracer.rules import ARRAY_RULES, TRANSPARENT_RULES
 from fusetrace.tracer.sources import SourceFinder
@@ -83,8 +84,12 @@ class Importer:
         return [results] if isinstance(results, int) else results
 
     def _apply_rule(self, equation: Equation) -> int | Sequence[int]:
+        if is_defined_by_a_library(equation):
+            return inline_lowering(equation)
         if equation.name in TRANSPARENT_RULES:
             return TRANSPARENT_RULES[equation.name](self.builder, equation)
+        if not any(equation.name in known for known in (ARRAY_RULES, LIBRARY, FREE)):
+            return inline_lowering(equation)
         results = [(physical_shape(var.aval), physical_dtype(var.aval)) for var in equation.eqn.outvars]
         for dtype in (*(self.builder[operand].dtype for operand in equation.operands), *(d for _, d in results)):
             if dtype.kind == "foreign":
