@@ -117,27 +117,15 @@ def test_a_variance_is_one_pass_only_where_it_crosses_blocks():
     assert "moments" in reducers((4096, 4096), None)
 
 
-def test_cheap_functions_are_used_only_where_the_result_cannot_show_it():
-    assert ops(lower(jnp.exp, (64,)).stages["arithmetic"]) == {"exp"}
-    assert "fast_exp" in ops(lower(jnp.exp, (64,), dtype=BF16).stages["arithmetic"])
-    assert "fast_exp" in ops(lower(lambda x: jnp.exp(x - x[0]).astype(BF16), (64,)).stages["arithmetic"])
-    assert "fast_exp" not in ops(lower(lambda x: jnp.exp(x).astype(BF16), (64,)).stages["arithmetic"])
-    quantised = lower(lambda x: (x / x[:, :1]).astype(jnp.int8), (64, 64))
-    assert "refine_quotient" in ops(quantised.stages["arithmetic"])
+def test_cheap_functions_are_for_bfloat16_and_for_softmaxes():
+    def chosen(fn, shape=(64,), **types):
+        return ops(lower(fn, shape, **types).stages["arithmetic"])
 
-
-def test_a_guard_against_infinity_keeps_cheap_functions_cheap():
-    def guarded(x):
-        return jnp.where(jnp.isfinite(y := jnp.tanh(x) * x), y, 0).astype(BF16)
-
-    assert "fast_tanh" in ops(lower(guarded, (64,)).stages["arithmetic"])
-    assert "fast_tanh" not in ops(
-        lower(lambda x: jnp.isfinite(jnp.tanh(x) * x).astype(BF16), (64,)).stages["arithmetic"]
-    )
-    columns = lower(lambda x: jnp.var(x.astype(jnp.float32), 0).astype(BF16), (200_000, 64), dtype=BF16)
-    assert "is_finite" in ops(columns.stages["arithmetic"]) and "refine_quotient" not in ops(
-        columns.stages["arithmetic"]
-    )
+    assert chosen(jnp.exp) == {"exp"}
+    assert "fast_exp" in chosen(jnp.exp, dtype=BF16)
+    assert "fast_exp" not in chosen(lambda x: jnp.exp(x - 1).astype(BF16))
+    assert "fast_exp" in chosen(jax.nn.softmax) and "refine_quotient" not in chosen(jax.nn.softmax)
+    assert "refine_quotient" in chosen(lambda x: (x / x[:, :1]).astype(jnp.int8), (64, 64))
 
 
 def test_a_product_that_is_used_twice_is_rounded_once(rng):

@@ -46,8 +46,6 @@ class Op:
     casts: bool = False
     """The node chooses the result's dtype, and the C depends on both dtypes, so there is no template."""
     commutative: bool = False
-    smooth: bool = False
-    """A small relative error in a float operand stays a small error in the float result."""
     exact: tuple[Kind, ...] = ()
     """The kinds whose results are representable as they are, and need no rounding or wrapping."""
     prelude: str = ""
@@ -69,9 +67,9 @@ class Op:
             return self.function(*arrays, *attrs, dtype) if self.casts else self.function(*arrays, *attrs)
 
 
-def _maths(name: str, cost: int, function: Callable[..., Any], c_name: str = "", *, smooth: bool = True) -> Op:
+def _maths(name: str, cost: int, function: Callable[..., Any], c_name: str = "") -> Op:
     """A function of one float from CUDA's maths library."""
-    return Op(name, 1, cost, function, (c_name or name) + "{f}({0})", smooth=smooth)
+    return Op(name, 1, cost, function, (c_name or name) + "{f}({0})")
 
 
 def _own(name: str, arity: int, cost: int, function: Callable[..., Any], **traits: Any) -> Op:
@@ -140,29 +138,29 @@ _FAST = "fast_math.cuh"
 _ROWS = (
     # Arithmetic
     Op("add", 2, 1, lax.add, "{0} + {1}", integer="{0} + {1}", signed="wrapping_add({0}, {1})",
-       bfloat16="bf16::add({0}, {1})", commutative=True, smooth=True),
+       bfloat16="bf16::add({0}, {1})", commutative=True),
     Op("sub", 2, 1, lax.sub, "{0} - {1}", integer="{0} - {1}", signed="wrapping_sub({0}, {1})",
-       bfloat16="bf16::subtract({0}, {1})", smooth=True),
+       bfloat16="bf16::subtract({0}, {1})"),
     Op("mul", 2, 1, lax.mul, "{0} * {1}", integer="{0} * {1}", signed="wrapping_mul({0}, {1})",
-       bfloat16="bf16::multiply({0}, {1})", commutative=True, smooth=True),
-    Op("div", 2, 15, lax.div, "{0} / {1}", integer="integer_div({0}, {1})", smooth=True),
+       bfloat16="bf16::multiply({0}, {1})", commutative=True),
+    Op("div", 2, 15, lax.div, "{0} / {1}", integer="integer_div({0}, {1})"),
     Op("rem", 2, 50, lax.rem, "fmod{f}({0}, {1})", integer="integer_rem({0}, {1})", exact=_ALL),
-    Op("neg", 1, 1, lax.neg, "-{0}", integer="wrapping_neg({0})", smooth=True, exact=_FLOATS),
-    Op("abs", 1, 1, lax.abs, "fabs{f}({0})", signed="wrapping_abs({0})", smooth=True, exact=_FLOATS),
+    Op("neg", 1, 1, lax.neg, "-{0}", integer="wrapping_neg({0})", exact=_FLOATS),
+    Op("abs", 1, 1, lax.abs, "fabs{f}({0})", signed="wrapping_abs({0})", exact=_FLOATS),
     Op("sign", 1, 4, lax.sign, "sign_of({0})", integer="sign_of({0})", exact=_ALL),
-    Op("square", 1, 1, lax.square, "{0} * {0}", integer="wrapping_mul({0}, {0})", smooth=True),
+    Op("square", 1, 1, lax.square, "{0} * {0}", integer="wrapping_mul({0}, {0})"),
     Op("one_minus_square", 1, 1, _one_minus_square, "fma{f}(-{0}, {0}, 1)",
-       integer="wrapping_sub(({register})1, wrapping_mul({0}, {0}))", smooth=True),
+       integer="wrapping_sub(({register})1, wrapping_mul({0}, {0}))"),
     Op("integer_pow", 1, 2, lax.integer_pow, "integer_pow({0}, {attrs[0]})",
-       integer="wrapping_pow({0}, {attrs[0]})", smooth=True),
-    Op("fma", 3, 1, _fma, "fma{f}({0}, {1}, {2})", smooth=True),
-    Op("fmuladd", 3, 1, _fma, "fma{f}({0}, {1}, {2})", smooth=True),
+       integer="wrapping_pow({0}, {attrs[0]})"),
+    Op("fma", 3, 1, _fma, "fma{f}({0}, {1}, {2})"),
+    Op("fmuladd", 3, 1, _fma, "fma{f}({0}, {1}, {2})"),
     Op("mulhi", 2, 1, lax.mulhi, integer="high_product<{bits}>({0}, {1})", commutative=True, exact=_INTEGERS),
     # Choices
-    _any_kind("max", 2, 1, lax.max, "maximum({0}, {1})", commutative=True, smooth=True),
-    _any_kind("min", 2, 1, lax.min, "minimum({0}, {1})", commutative=True, smooth=True),
-    _any_kind("clamp", 3, 2, lax.clamp, "minimum(maximum({0}, {1}), {2})", smooth=True),
-    _any_kind("select", 3, 1, lax.select, "{0} ? {1} : {2}", smooth=True),
+    _any_kind("max", 2, 1, lax.max, "maximum({0}, {1})", commutative=True),
+    _any_kind("min", 2, 1, lax.min, "minimum({0}, {1})", commutative=True),
+    _any_kind("clamp", 3, 2, lax.clamp, "minimum(maximum({0}, {1}), {2})"),
+    _any_kind("select", 3, 1, lax.select, "{0} ? {1} : {2}"),
     # Comparisons
     _comparison("eq", lax.eq, "=="),
     _comparison("ne", lax.ne, "!="),
@@ -206,26 +204,26 @@ _ROWS = (
     _maths("log2", 25, jnp.log2),
     _maths("log1p", 30, lax.log1p),
     Op("pow", 2, 80, lax.pow, "pow{f}({0}, {1})"),
-    _own("logistic", 1, 25, lax.logistic, smooth=True),
+    _own("logistic", 1, 6, lax.logistic, prelude=_FAST),
     # Trigonometry
     _maths("sin", 25, lax.sin),
     _maths("cos", 25, lax.cos),
-    _maths("tan", 25, lax.tan, smooth=False),
-    _maths("asin", 25, lax.asin, smooth=False),
-    _maths("acos", 25, lax.acos, smooth=False),
+    _maths("tan", 25, lax.tan),
+    _maths("asin", 25, lax.asin),
+    _maths("acos", 25, lax.acos),
     _maths("atan", 20, lax.atan),
-    Op("atan2", 2, 45, lax.atan2, "atan2{f}({0}, {1})", smooth=True),
+    Op("atan2", 2, 45, lax.atan2, "atan2{f}({0}, {1})"),
     _maths("sinh", 25, lax.sinh),
     _maths("cosh", 15, lax.cosh),
     _maths("tanh", 16, lax.tanh),
     _maths("asinh", 45, lax.asinh),
-    _maths("acosh", 45, lax.acosh, smooth=False),
-    _maths("atanh", 40, lax.atanh, smooth=False),
+    _maths("acosh", 45, lax.acosh),
+    _maths("atanh", 40, lax.atanh),
     # Special functions
     _maths("erf", 25, lax.erf),
     _maths("erfc", 45, lax.erfc),
-    _maths("erf_inv", 25, lax.erf_inv, "erfinv", smooth=False),
-    _maths("lgamma", 100, lax.lgamma, smooth=False),
+    _maths("erf_inv", 25, lax.erf_inv, "erfinv"),
+    _maths("lgamma", 100, lax.lgamma),
     _special("digamma", 1, 400, lax.digamma),
     _special("polygamma", 2, 4000, lax.polygamma),
     _special("zeta", 2, 4000, lax.zeta),
@@ -236,11 +234,11 @@ _ROWS = (
     _special("bessel_i0e", 1, 500, lax.bessel_i0e),
     _special("bessel_i1e", 1, 500, lax.bessel_i1e),
     # Cheaper forms that the passes choose. On float64 they are the exact ones.
-    _own("fast_exp", 1, 2, lax.exp, smooth=True, prelude=_FAST),
-    _own("fast_reciprocal", 1, 1, _reciprocal, smooth=True, prelude=_FAST),
-    _own("fast_div", 2, 6, lax.div, smooth=True, prelude=_FAST),
-    _own("fast_logistic", 1, 4, lax.logistic, smooth=True, prelude=_FAST),
-    _own("fast_tanh", 1, 12, lax.tanh, smooth=True, prelude=_FAST),
+    _own("fast_exp", 1, 2, lax.exp, prelude=_FAST),
+    _own("fast_reciprocal", 1, 1, _reciprocal, prelude=_FAST),
+    _own("fast_div", 2, 6, lax.div, prelude=_FAST),
+    _own("fast_logistic", 1, 4, lax.logistic, prelude=_FAST),
+    _own("fast_tanh", 1, 12, lax.tanh, prelude=_FAST),
     # With c = divisor_scale(s), x / s is refine_quotient(x * c, s * c, 1 / (s * c)), and all that needs s alone hoists.
     _own("divisor_scale", 1, 8, _divisor_scale, only=(F32, F64), prelude=_FAST),
     _own("refine_quotient", 3, 5, lambda x, divisor, _: lax.div(x, divisor), only=(F32, F64), prelude=_FAST),

@@ -48,8 +48,6 @@ enum class Ties { away_from_zero, to_even };
 DEVICE float round_to_integer(float x, Ties ties) { return ties == Ties::to_even ? rintf(x) : roundf(x); }
 DEVICE double round_to_integer(double x, Ties ties) { return ties == Ties::to_even ? rint(x) : round(x); }
 
-DEVICE float logistic(float x) { return 1.0f / (1.0f + expf(-x)); }
-DEVICE double logistic(double x) { return 1.0 / (1.0 + exp(-x)); }
 
 // Multiplies in the order that JAX does. The exponent is a constant, so the loop unrolls.
 template <class T>

@@ -28,6 +28,14 @@ constexpr float log2_of_e = 1.442695041f;
 DEVICE float fast_exp(float x) { return fast_exp2(x * log2_of_e); }
 DEVICE float fast_logistic(float x) { return fast_reciprocal(1.0f + fast_exp2(x * -log2_of_e)); }
 
+// Within 4 ulps, also in the tail: what the rounding of the power lost goes back in, as a factor 1 + lost. Rounding
+// down keeps that loss positive where it matters, so that saturating it only removes the NaN of an infinite operand.
+DEVICE float logistic(float x) {
+  const float power = __fmul_rd(-x, log2_of_e);
+  const float lost = __saturatef(fmaf(power, -0.693147182f, -x));
+  return fast_reciprocal(fmaf(fast_exp2(power), 1.0f + lost, 1.0f));
+}
+
 DEVICE float fast_div(float a, float b) {
   // Scaled, neither the divisor nor its reciprocal is subnormal, and the dividend overflows only with the quotient.
   const float scale = fabsf(b) < 0x1p-24f ? 0x1p24f : 0.25f;
@@ -58,6 +66,7 @@ DEVICE float refine_quotient(float x, float divisor, float reciprocal) {
 
 DEVICE double fast_reciprocal(double x) { return 1.0 / x; }
 DEVICE double fast_exp(double x) { return exp(x); }
+DEVICE double logistic(double x) { return 1.0 / (1.0 + exp(-x)); }
 DEVICE double fast_logistic(double x) { return logistic(x); }
 DEVICE double fast_div(double a, double b) { return a / b; }
 DEVICE double fast_tanh(double x) { return tanh(x); }

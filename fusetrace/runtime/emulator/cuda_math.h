@@ -54,6 +54,11 @@ static inline unsigned __funnelshift_r(unsigned low, unsigned high, unsigned by)
 static inline float fmaxf(float a, float b) { return a > b || b != b ? a : b; }
 static inline float fminf(float a, float b) { return a < b || b != b ? a : b; }
 static inline float __saturatef(float x) { return x >= 1 ? 1 : x > 0 ? x : 0; }
+static inline float __fmul_rd(float a, float b) {
+  const double exact = (double)a * b;
+  const float nearest = exact;
+  return nearest > exact ? __builtin_nextafterf(nearest, -__builtin_inff()) : nearest;
+}
 static inline double rsqrt(double x) { return 1 / sqrt(x); }
 static inline float rsqrtf(float x) { return rsqrt(x); }
 

@@ -1,0 +1,72 @@
+"""A value that is computed again has the bits that it had, whatever else uses it."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+import fusetrace as ft
+
+SCALE = 96**-0.5
+
+# Each gives its intermediate values, and last its result.
+EXPRESSIONS = {
+    "multiply and add": lambda x, y: (p := x * y, p + x),
+    "scale and shift": lambda x, y: (s := x * SCALE, s - y[:, :1]),
+    "softmax": lambda x, y: (g := x - y[:, :1], e := jnp.exp(g), p := e / y[:, 1:2], p.astype(jnp.bfloat16)),
+    "gelu": lambda x, y: (t := jnp.tanh(x * 0.8), h := x * (1 + t), h.astype(jnp.float16)),
+    "gate": lambda x, y: (g := jax.nn.sigmoid(x), q := g / y, q.astype(jnp.bfloat16)),
+}
+
+
+@pytest.mark.parametrize("name", EXPRESSIONS)
+def test_other_uses_change_no_bit(name, rng):
+    expression = EXPRESSIONS[name]
+    x, y = 3 * rng.standard_normal((2, 128, 1024), np.float32)
+    alone = ft.jit(lambda x, y: expression(x, y)[-1])(x, y)
+    *_, beside_all = ft.jit(expression)(x, y)
+    beside_a_maximum, _ = ft.jit(lambda x, y: ((values := expression(x, y))[-1], values[-2].max(1)))(x, y)
+    assert np.asarray(alone).tobytes() == np.asarray(beside_all).tobytes() == np.asarray(beside_a_maximum).tobytes()
+
+
+def attention_that_saves_its_maximum(shift):
+    def scores(q, k, bias):
+        return (q @ k.T + bias) * SCALE
+
+    def forward(q, k, v, bias):
+        top = scores(q, k, bias).max(-1, keepdims=True)
+        weights = jnp.exp(shift(scores(q, k, bias), top))
+        total = weights.sum(-1, keepdims=True)
+        return (weights / total) @ v, (q, k, v, bias, top, total)
+
+    def backward(saved, dy):
+        q, k, v, bias, top, total = saved
+        p, dp = jnp.exp(shift(scores(q, k, bias), top)) / total, dy @ v.T
+        ds = p * (dp - (dp * p).sum(-1, keepdims=True)) * SCALE
+        return ds @ k, ds.T @ q, p.T @ dy, jnp.zeros_like(bias)
+
+    attention = jax.custom_vjp(lambda *args: forward(*args)[0])
+    attention.defvjp(forward, backward)
+    return lambda *args: (attention(*args) ** 2).sum()
+
+
+def in_a_loop(loss):
+    return lambda q, *rest: lax.scan(lambda _, q: (None, loss(q, *rest)), None, jnp.stack([q, -q]))[1].sum()
+
+
+@pytest.mark.parametrize("shift", [lambda s, top: s - top, lambda s, top: -top + s], ids=["minus", "plus"])
+@pytest.mark.parametrize(
+    "gradient",
+    [lambda f: ft.jit(jax.grad(f)), lambda f: jax.grad(ft.jit(f))],
+    ids=["inside", "outside"],
+)
+@pytest.mark.parametrize("wrap", [lambda f: f, in_a_loop], ids=["plain", "loop"])
+def test_scores_recomputed_against_a_saved_maximum(shift, gradient, wrap, rng):
+    """The first row is wholly masked, so its scores are near -1e8, where one ulp is 8."""
+    loss = wrap(attention_that_saves_its_maximum(shift))
+    args = *rng.standard_normal((3, 16, 96), np.float32), np.where(np.tri(16, k=-1), 0, -1e9).astype(np.float32)
+    with jax.default_matmul_precision("highest"):
+        with jax.disable_jit():
+            expected = jax.grad(loss)(*map(jnp.asarray, args))
+        np.testing.assert_allclose(gradient(loss)(*args), expected, atol=1e-3)
