@@ -11,13 +11,24 @@ CUDA ?= $(if $(DRIVER),$(shell test $(DRIVER) -ge 580 && echo cuda13 || echo cud
 USER_ENV := $(VENV)/installed-$(or $(CUDA),cpu)
 DEV_ENV := $(USER_ENV)-dev
 
-.PHONY: demo test lint fuzz harnesses notebooks sanitize bench clean
+.PHONY: demo test test-newest lint fuzz harnesses notebooks sanitize bench clean
 
 demo: $(USER_ENV)
 	$(RUN) -m fusetrace demo
 
 test: $(DEV_ENV)
 	$(RUN) -m pytest $(ARGS)
+
+# The newest JAX needs Python 3.12 or later. First comes what a user gets from `pip install .`, with no extra.
+NEWEST_PYTHON ?= python3.13
+NEWEST := $(VENV)-newest
+NEWEST_TESTS ?= tests/test_interrupts.py tests/test_setup.py tests/test_driver.py
+test-newest:
+	$(NEWEST_PYTHON) -m venv --clear $(NEWEST)
+	$(NEWEST)/bin/python -m pip install --quiet --no-compile .
+	cd $(NEWEST) && for command in doctor cache demo; do bin/python -m fusetrace $$command || exit; done
+	$(NEWEST)/bin/python -m pip install --quiet --no-compile '.[testing,nvrtc]' pytest pytest-xdist
+	$(NEWEST)/bin/python -m pytest $(NEWEST_TESTS) $(ARGS)
 
 lint: $(DEV_ENV)
 	$(RUN) -m ruff check .
@@ -49,7 +60,7 @@ bench: $(DEV_ENV)
 	$(RUN) -m benchmarks $(or $(ARGS),workloads)
 
 clean:
-	rm -rf $(VENV) build dist *.egg-info .hypothesis .mypy_cache .pytest_cache .ruff_cache
+	rm -rf $(VENV) $(NEWEST) build dist *.egg-info .hypothesis .mypy_cache .pytest_cache .ruff_cache
 
 $(VENV)/bin/pip:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or later is needed: try make PYTHON=python3.12")'

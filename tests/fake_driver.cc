@@ -1,5 +1,5 @@
 // A stand-in for libcuda.so.1, so that the real cuda-bindings can be driven with no GPU.
-// GPU 0 is an H100, GPU 1 an A100 and GPU 2 a T4. The numbers are those of cuda.h.
+// GPU 0 is an H100, GPU 1 an A100, GPU 2 a T4, and GPU 3 a slice of an H100. The numbers are those of cuda.h.
 
 #include <dlfcn.h>
 
@@ -17,13 +17,15 @@ enum { kSuccess, kInvalidValue, kInvalidImage = 200, kInvalidContext, kInvalidHa
 enum { kNotReady = 600 };
 enum { kMaxDynamicShared = 8, kNonPortableCluster = 14, kSharedOptIn = 97 };
 
-struct Gpu { const char* name; std::map<int, int> attributes; };
+struct Gpu { const char* name; std::map<int, int> attributes; int largest_cluster; };
 Gpu gpus[] = {
     {"NVIDIA H100 80GB HBM3", {{1, 1024}, {13, 1980000}, {16, 132}, {36, 2619000}, {37, 5120}, {38, 50 << 20},
-                               {39, 2048}, {75, 9}, {76, 0}, {82, 65536}, {97, 232448}, {120, 1}}},
+                               {39, 2048}, {75, 9}, {76, 0}, {82, 65536}, {97, 232448}, {120, 1}}, 8},
     {"NVIDIA A100-SXM4-80GB", {{1, 1024}, {13, 1410000}, {16, 108}, {36, 1593000}, {37, 5120}, {38, 40 << 20},
                                {39, 2048}, {75, 8}, {76, 0}, {82, 65536}, {97, 166912}, {120, 0}}},
     {"Tesla T4", {{75, 7}, {76, 5}}},
+    {"NVIDIA H100 MIG 1g.10gb", {{1, 1024}, {13, 1980000}, {16, 16}, {36, 2619000}, {37, 640}, {38, 6 << 20},
+                                 {39, 2048}, {75, 9}, {76, 0}, {82, 65536}, {97, 232448}, {120, 1}}, 2},
 };
 
 struct Function { Gpu* context; int max_shared = 48 << 10, non_portable = 0; };
@@ -54,7 +56,7 @@ long launched[9];
 int size_count;
 // If set, any kernel loads, and this runs it.
 void (*run_kernel)(void* parameter);
-int allocations, events, streams_are_busy;
+int allocations, events, streams_are_busy, streams_are_capturing;
 
 const char* take_journal() {
   static std::string taken;
@@ -75,6 +77,7 @@ int cuDeviceGetName(char* name, int size, int device) { std::snprintf(name, size
 int cuDevicePrimaryCtxRetain(Gpu** context, int device) { MAY_FAIL; *context = gpus + device; return kSuccess; }
 int cuCtxPushCurrent(Gpu* context) { MAY_FAIL; contexts.push_back(context); return kSuccess; }
 int cuCtxPopCurrent(Gpu** context) { *context = current(); contexts.pop_back(); MAY_FAIL; return kSuccess; }
+int cuCtxSetCurrent(Gpu* context) { (contexts.empty() ? contexts.emplace_back() : contexts.back()) = context; return 0; }
 int cuCtxGetCurrent(Gpu** context) { MAY_FAIL; *context = current(); return kSuccess; }
 
 int cuDeviceGetAttribute(int* value, int attribute, int device) {
@@ -97,7 +100,13 @@ int cuModuleLoadData(Function** module, const char* image) {
 int cuModuleGetFunction(Function** function, Function* module, const char* name) {
   MAY_FAIL;
   *function = module;
-  return !run_kernel && std::strcmp(name, "add_one") ? kNotFound : kSuccess;
+  return run_kernel || !std::strcmp(name, "add_one") || !std::strcmp(name, "fusetrace_empty") ? kSuccess : kNotFound;
+}
+
+int cuOccupancyMaxPotentialClusterSize(int* size, Function* function, const void*) {
+  MAY_FAIL;
+  *size = function->context->largest_cluster;
+  return function->context == current() ? kSuccess : kInvalidHandle;
 }
 
 int cuFuncGetAttribute(int* value, int attribute, Function* function) {
@@ -141,6 +150,7 @@ int cuMemsetD32Async(unsigned* to, unsigned word, size_t count, void* stream) {
   return enqueue("set", stream);
 }
 
+int cuStreamIsCapturing(void*, int* status) { *status = streams_are_capturing; return kSuccess; }
 int cuStreamSynchronize(void* stream) { return enqueue("synchronize", stream); }
 int cuStreamWaitEvent(void* stream, int* recorded, unsigned) { return *recorded ? enqueue("wait", stream) : kInvalidHandle; }
 int cuEventCreate(int** recorded, unsigned) { *recorded = new int(0); ++events; return kSuccess; }

@@ -99,7 +99,7 @@ def test_a_damaged_entry_is_rebuilt_and_repaired(folder, damage):
 def test_an_entry_under_the_wrong_name_is_not_used():
     builds("first", b"1")
     builds("second", b"2")
-    cache._path(cache.digest(["first"])).replace(cache._path(cache.digest(["second"])))
+    cache._small_path(cache.digest(["first"])).replace(cache._small_path(cache.digest(["second"])))
     assert builds_in_a_new_process("second", b"2")
 
 
@@ -127,7 +127,8 @@ def test_a_failed_build_is_not_remembered():
 
 def test_the_disk_is_bounded_and_keeps_what_was_used_last(monkeypatch):
     monkeypatch.setattr(cache, "SHARDS", 1)
-    monkeypatch.setattr(cache, "DISK_BYTES", 4 * len(CODE))
+    monkeypatch.setattr(cache, "DISK_BYTES", 4 * len(CODE) / cache.LARGE_SHARE)
+    monkeypatch.setattr(cache, "_FEWEST_PER_SHARD", 100)
     builds("favourite")
     for number in range(8):
         time.sleep(0.02)  # longer than a tick of the file system's clock
@@ -135,6 +136,25 @@ def test_the_disk_is_bounded_and_keeps_what_was_used_last(monkeypatch):
         builds(number)
     assert cache.usage().entries == 3
     assert [builds_in_a_new_process(7), builds_in_a_new_process(0)] == [False, True]
+
+
+def test_small_entries_stay_within_their_share_of_the_disk(monkeypatch):
+    monkeypatch.setattr(cache, "SHARDS", 2)
+    monkeypatch.setattr(cache, "DISK_BYTES", 32 * len(CODE))
+    for number in range(60):
+        builds(number)
+    assert cache.usage().entries == 2 * 11
+
+
+@pytest.mark.parametrize(("megabytes", "is_kept"), [(9, True), (17, False)])
+def test_a_large_entry_displaces_no_small_one(monkeypatch, megabytes, is_kept):
+    monkeypatch.setattr(cache, "DISK_BYTES", 64 << 20)
+    monkeypatch.setattr(cache, "MEMORY_BYTES", 1 << 20)
+    for number in range(200):
+        builds(number)
+    cache.fetch(["large"], lambda: bytes(megabytes << 20))
+    assert cache.usage().entries == 200 + is_kept
+    assert len(cache.fetch(["large"], bytes)) == (megabytes << 20 if is_kept else 0)
 
 
 def test_memory_is_bounded_and_keeps_what_was_used_last(folder, monkeypatch):
@@ -294,3 +314,14 @@ print(sum(hits))
 """
     runs = (script.format(folder=str(tmp_path / "jax"), factors=factors) for factors in ([2, 3], [4, 3, 2]))
     assert [python(run) for run in runs] == ["0", "2"]
+
+
+def test_moving_a_function_in_its_file_leaves_xla_the_same_program():
+    def program_at(line):
+        scope = {"jax": jax}
+        exec(compile("\n" * line + "def f(x):\n    return jax.nn.softmax(x * 3)", "model.py", "exec"), scope)
+        f, x = ft.jit(scope["f"], fallback="error"), np.ones((4, 8), np.float32)
+        return f.lower(x).kernels[0].source, jax.jit(f).lower(x).as_text()
+
+    (source, program), (moved_source, moved_program) = program_at(0), program_at(7)
+    assert source != moved_source and program == moved_program

@@ -25,6 +25,12 @@ def test_doctor_runs_a_kernel_which_the_cache_then_shows_and_clears(tmp_path):
     assert f"{tmp_path}: 0 entries" in fusetrace("cache", "clear", **private).stdout
 
 
+def test_the_commands_need_no_optional_package(tmp_path):
+    for name in ("scipy", "hypothesis"):
+        (tmp_path / f"{name}.py").write_text("raise ModuleNotFoundError(__name__)")
+    assert fusetrace("doctor", PYTHONPATH=str(tmp_path)).returncode == 0
+
+
 def test_a_cache_that_cannot_be_written_says_so(tmp_path):
     (tmp_path / "file").touch()
     assert "cannot be written" in fusetrace("cache", FUSETRACE_CACHE_DIR=str(tmp_path / "file" / "cache")).stdout

@@ -8,6 +8,7 @@ import ctypes
 import dataclasses
 import functools
 import gc
+import io
 import itertools
 import multiprocessing
 import os
@@ -26,7 +27,11 @@ from handwritten import apply, handwritten
 from other_libraries import StandIn, call_with
 
 import fusetrace as ft
+from fusetrace import cli
+from fusetrace.cli import demo
 from fusetrace.errors import KernelError, SetupError
+from fusetrace.frontend import lowering
+from fusetrace.frontend.call import call_p
 from fusetrace.ir.target import Target
 from fusetrace.kernels.plan import Launch
 from fusetrace.runtime import backends, bridge, dlpack, driver, ffi, nvrtc
@@ -36,7 +41,7 @@ from fusetrace.runtime.libraries import library_of
 
 pytestmark = pytest.mark.nvrtc
 
-H100, A100, T4 = range(3)
+H100, A100, T4, SLICE = range(4)
 STREAM = 0x7F12_3456_7890
 ADD_ONE = handwritten("add_one", "*out = *in + 1;", grid=48, block=96)
 
@@ -105,6 +110,10 @@ def test_targets_are_read_from_the_device(isolated):
     assert a100 == dataclasses.replace(Target.named("sm_80"), bytes_per_us=a100.bytes_per_us)
 
 
+def test_the_size_of_a_cluster_is_asked_of_the_device(isolated):
+    assert isolated(driver.device_target, SLICE).cluster_size == 2
+
+
 def test_an_old_gpu_is_refused(isolated):
     with pytest.raises(SetupError, match=r"sm_80 \(Ampere\) or later, and the Tesla T4 is sm_75"):
         isolated(driver.device_target, T4)
@@ -127,6 +136,7 @@ def change_streams():
 
 
 def share_a_module():
+    driver.device_target(H100)  # This loads a module of its own.
     kernel = handwritten("add_one", "*out = 1 + *in;", grid=32, cluster=16, shared_bytes=227 << 10)
     smaller = dataclasses.replace(kernel, source="// Other words.\n" + kernel.source, shared_bytes=50 << 10)
     before = variable(ctypes.c_int, "modules_loaded").value
@@ -137,6 +147,7 @@ def share_a_module():
 
 
 def pass_sizes_to_one_module():
+    driver.device_target(H100)
     kernel = handwritten("add_one", "*out = *in + 1 + (long)buffers.at[2] + (long)buffers.at[3];", sizes=(100, -2))
     before = variable(ctypes.c_int, "modules_loaded").value
     both = [driver.CudaKernel(each, [H100]) for each in (kernel, dataclasses.replace(kernel, sizes=(0, 8)))]
@@ -146,6 +157,28 @@ def pass_sizes_to_one_module():
         results = [launch(loaded)[0] for loaded in both]
     variable(ctypes.c_int, "size_count").value = 0
     assert results == [140, 50]
+
+
+@dataclasses.dataclass(frozen=True)
+class Gpu:
+    """JAX's device for one of the stand-in's GPUs. It equals the CPU device of that number, so XLA can run there."""
+
+    local_hardware_id: int
+    platform = "gpu"
+
+    @property
+    def device_kind(self):
+        return driver.device_name(self.local_hardware_id)
+
+    @property
+    def compute_capability(self):
+        return ("9.0", "8.0", "7.5", "9.0")[self.local_hardware_id]
+
+    def __hash__(self):
+        return hash(jax.devices()[self.local_hardware_id])
+
+    def __eq__(self, other):
+        return hash(other) == hash(self)
 
 
 @contextlib.contextmanager
@@ -175,7 +208,7 @@ def xla_as_on(ordinals):
         register(target, "cpu", in_context)
 
     with (
-        mock.patch.object(backends, "gpu_ordinals", lambda: ordinals),
+        mock.patch.object(backends, "local_gpus", lambda: [Gpu(ordinal) for ordinal in ordinals]),
         mock.patch.object(ffi, "register", register_on_cpu),
     ):
         yield state
@@ -187,7 +220,7 @@ def launch_through_xla(ordinals, has_compiler):
         mock.patch.dict(os.environ, {} if has_compiler else {"PATH": ""}),
         mock.patch.object(ffi, "addresses", wraps=ffi.addresses) as read_in_python,
     ):
-        assert backends.target_for("auto") == Target()
+        assert backends.target_for("auto") == driver.device_target(ordinals[-1])
         twice = jax.jit(lambda x: apply(ADD_ONE, apply(ADD_ONE, x)))
         for xla.ordinal, xla.stream in zip(ordinals, itertools.count(STREAM)):
             assert twice(np.float32(5)) == 7
@@ -239,6 +272,62 @@ def test_the_shortcut_tells_calls_apart_by_their_whole_keys(fake_driver):
         run(launch_calls_whose_keys_collide)
 
 
+def run_on_each_of_several_different_gpus():
+    def softmax(x):
+        return jax.nn.softmax(x)
+
+    lower_call = functools.partial(lowering.lower_call, platform="cuda")
+    jax.interpreters.mlir.register_lowering(call_p, lower_call, platform="cpu")
+    x = np.random.default_rng(0).standard_normal((1, 1 << 16), np.float32)
+    with xla_as_on((T4, A100, H100)) as xla, mock.patch.object(nvrtc, "compile", wraps=nvrtc.compile) as compiled:
+        for xla.ordinal, arch in ((H100, "sm_90"), (A100, "sm_80")):
+            f, placed = ft.jit(softmax, fallback="error"), jax.device_put(x, jax.devices()[xla.ordinal])
+            lowered = f.lower(placed)
+            assert lowered.target == driver.device_target(xla.ordinal)
+            assert any(kernel.cluster > 1 for kernel in lowered.kernels) == (xla.ordinal == H100)
+            compiled.reset_mock()
+            with emulating(lowered.stages["emit"]):
+                np.testing.assert_allclose(f(placed), softmax(x), rtol=1e-5)
+            assert {call.args[1] for call in compiled.call_args_list} == {arch}
+
+        assert backends.first_device("auto").local_hardware_id == A100
+        old, complaint = jax.device_put(x, jax.devices()[T4]), "the Tesla T4 is sm_75"
+        with pytest.warns(RuntimeWarning, match=complaint):
+            np.testing.assert_allclose(ft.jit(softmax)(old), softmax(x), rtol=1e-5)
+        with pytest.raises(ft.UnsupportedError, match=complaint):
+            ft.jit(softmax, fallback="error")(old)
+        with pytest.raises(SetupError, match=complaint):
+            ft.jit(softmax, backend="cuda")(old)
+
+        # A kernel that was loaded for one GPU is loaded again for the next.
+        for xla.ordinal in (H100, A100, H100):
+            assert apply(ADD_ONE, np.float32(1), backend=f"cuda:{xla.ordinal}") == 2
+
+
+def test_each_computation_is_compiled_for_its_own_gpu(fake_driver):
+    with process_with(fake_driver) as run:
+        run(run_on_each_of_several_different_gpus)
+
+
+def show_the_demo_and_the_doctor_a_t4():
+    small = dataclasses.replace(demo.EXAMPLES[-1], arguments=lambda rows: [((rows, 32), np.dtype(np.float32))])
+    with (
+        mock.patch.object(backends, "local_gpus", lambda: [Gpu(T4)]),
+        mock.patch.multiple(demo, local_gpus=backends.local_gpus, EXAMPLES=[small]),
+        jax.default_device(jax.devices()[T4]),
+        contextlib.redirect_stdout(io.StringIO()) as output,
+    ):
+        assert cli.main(["demo"]) == cli.main(["doctor"]) == 0
+        assert cli.main(["doctor", "--require-gpu"]) == 1
+    return output.getvalue()
+
+
+def test_the_demo_and_the_doctor_use_the_emulator_beside_an_old_gpu(isolated):
+    output = isolated(show_the_demo_and_the_doctor_a_t4)
+    assert "the Tesla T4 is sm_75. The kernels shown are an H100's" in output and "agrees with JAX, on" in output
+    assert "ran on the CPU emulator" in output
+
+
 def journal():
     """What was given to streams since the last time, as "what:stream"."""
     take = ctypes.CDLL("libcuda.so.1").take_journal
@@ -288,10 +377,47 @@ def run_directly_on_the_callers_gpu_and_stream():
                 call_with(library, f, x, 1.0)
         with pytest.raises(SetupError, match="JAX does not see GPU 1"):
             call_with(library, ft.jit(jax.numpy.sort), x)
-        assert variable(ctypes.c_int, "allocations").value == 1
-        del f
+
+
+def keep_constants_for_as_long_as_a_graph_may_read_them():
+    x, allocations = np.ones(4, np.float32), variable(ctypes.c_int, "allocations")
+    capturing = variable(ctypes.c_int, "streams_are_capturing")
+
+    def call(f):
+        with emulating(f.lower(library.rebuild(x)).stages["emit"]):
+            call_with(library, f, x)
+
+    with stand_in_arrays_on(A100, 77) as library:
         gc.collect()
-        assert variable(ctypes.c_int, "allocations").value == 0
+        call(ft.jit(lambda x: x + 1))
+        assert allocations.value == 0
+        captured, other = (ft.jit(lambda x, n=n: x + np.arange(4, dtype=np.float32) ** n) for n in (2, 3))
+        call(captured), call(other)
+        capturing.value = 1
+        call(captured)
+        jax.clear_caches()
+        gc.collect()
+        call(ft.jit(lambda x: x + 2))
+        assert allocations.value == 2  # Neither a finaliser nor a call under capture has freed the other's.
+        capturing.value = 0
+        call(ft.jit(lambda x: x + 3))
+        assert allocations.value == 1
+
+
+def leave_the_callers_gpu_current_when_xla_changes_it():
+    def use_another_gpu(*args, **kwargs):
+        driver.call("cuCtxSetCurrent", driver.primary_context(H100))
+        return mock.MagicMock()
+
+    def fn(x):
+        use_another_gpu()
+        return jax.numpy.fft.fft(x)
+
+    with stand_in_arrays_on(A100, 77) as library, current(SLICE):
+        with mock.patch("fusetrace.frontend.foreign._ThroughXla", use_another_gpu):
+            f = ft.jit(fn)
+            f._foreign._compile((library.rebuild(np.ones(4, np.float32)),), {})
+        assert int(driver.call("cuCtxGetCurrent")[0]) == int(driver.primary_context(SLICE))
 
 
 def lend_memory_to_jax_after_the_callers_work():
@@ -326,6 +452,16 @@ def hold_a_dropped_result_until_the_callers_stream_has_passed():
         assert sys.getrefcount(values) == free and variable(ctypes.c_int, "events").value == 0
 
 
+def wait_for_every_threads_default_stream_before_returning_a_result():
+    values = np.arange(8, dtype=np.float32)
+    result = mock.Mock(shape=(8,), size=8, __dlpack__=lambda stream: values.__dlpack__())
+    with stand_in_arrays_on(H100, 2), device_at(H100):
+        begin_call = functools.partial(dlpack.Exchange, library_of(standin_cupy.ndarray), device_at(H100))
+        begin_call().from_jax(result, values.dtype)
+        begin_call()
+        assert journal() == ["record:1"]
+
+
 def refuse_a_driver_that_is_too_old():
     for version in (11080, 12000, *([12080] if nvrtc.version()[0] > 12 else [])):
         number = variable(ctypes.c_int, "driver_version")
@@ -349,7 +485,10 @@ def refuse_a_driver_that_finds_no_gpu():
         share_a_module,
         pass_sizes_to_one_module,
         run_directly_on_the_callers_gpu_and_stream,
+        keep_constants_for_as_long_as_a_graph_may_read_them,
+        leave_the_callers_gpu_current_when_xla_changes_it,
         lend_memory_to_jax_after_the_callers_work,
+        wait_for_every_threads_default_stream_before_returning_a_result,
         hold_a_dropped_result_until_the_callers_stream_has_passed,
         refuse_a_driver_that_is_too_old,
         refuse_a_driver_that_finds_no_gpu,
@@ -380,6 +519,7 @@ def load_and_launch_while_failing(function):
         "cuModuleGetFunction",
         "cuFuncGetAttribute",
         "cuFuncSetAttribute",
+        "cuOccupancyMaxPotentialClusterSize",
         "cuCtxPopCurrent",
         "cuCtxGetCurrent",
         "cuLaunchKernel",

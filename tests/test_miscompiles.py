@@ -57,3 +57,11 @@ def test_only_kernels_at_risk_lose_their_optimisation(name):
         for kernel in ft.jit(fn, fallback="error").lower(*ARGS, target="sm_90").kernels:
             nvrtc._run(kernel.source, "sm_90")
     assert any(nvrtc._UNOPTIMISED in call.args for call in run.call_args_list) == is_at_risk
+
+
+@pytest.mark.nvrtc
+def test_a_gpu_without_the_instruction_keeps_its_optimisation():
+    (kernel,) = ft.jit(PROGRAMS["the limit"][0]).lower(*ARGS, target="sm_80").kernels
+    with mock.patch.object(nvrtc, "_run", wraps=nvrtc._run) as run:
+        nvrtc._run(kernel.source, "sm_86")
+    assert run.call_count == 1

@@ -1,6 +1,7 @@
 """Whatever is missing, the message says what to install. And our picture of XLA's structures is the header's."""
 
 import ctypes
+import os
 import subprocess
 import sys
 from types import SimpleNamespace
@@ -9,7 +10,7 @@ import jax
 import pytest
 
 from fusetrace.errors import SetupError
-from fusetrace.ir.target import Target
+from fusetrace.ir.target import Target, most_blocks_per_sm
 from fusetrace.runtime import backends, driver, ffi, gxx, nvrtc
 
 
@@ -52,6 +53,29 @@ def test_an_architecture_that_nvrtc_does_not_know():
         nvrtc.compile("", "sm_990")
 
 
+@pytest.mark.nvrtc
+def test_the_nvrtc_of_the_bindings_cuda_is_used_when_a_newer_one_is_installed_too(tmp_path):
+    """cuda-pathfinder alone would load the newer one, which a CUDA 12 driver cannot use."""
+    pytest.importorskip("cuda.pathfinder")
+    if nvrtc.version()[0] != 13:
+        pytest.skip("this needs NVRTC 13")
+    folder = tmp_path / "nvidia" / "cuda_nvrtc" / "lib"
+    folder.mkdir(parents=True)
+    source = 'extern "C" int nvrtcVersion(int* major, int* minor) { *major = 12, *minor = 9; return 0; }'
+    command = ["g++", "-shared", "-fPIC", "-Wl,-soname,libnvrtc.so.12", "-xc++", "-", "-o", folder / "libnvrtc.so.12"]
+    subprocess.run(command, input=source, text=True, check=True)
+    (tmp_path / "cuda_bindings-12.9.0.dist-info").mkdir()
+    (tmp_path / "cuda_bindings-12.9.0.dist-info" / "METADATA").write_text("Name: cuda-bindings\nVersion: 12.9.0\n")
+    script = "from fusetrace.runtime import nvrtc; print(nvrtc.installed_version())"
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(tmp_path), *sys.path])}
+    assert subprocess.check_output([sys.executable, "-c", script], env=environment, text=True) == "(12, 9)\n"
+
+
+def test_blocks_per_sm_are_those_of_cudas_occupancy_calculator():
+    expected = {80: 32, 86: 16, 87: 16, 88: 16, 89: 24, 90: 32, 100: 32, 101: 24, 103: 32, 110: 24, 120: 24, 121: 24}
+    assert {n: most_blocks_per_sm(Target(arch=f"sm_{n}", cluster_size=1)) for n in expected} == expected
+
+
 def test_missing_compiler(monkeypatch, tmp_path):
     monkeypatch.setenv("PATH", str(tmp_path))
     with pytest.raises(SetupError, match=r"apt install g\+\+"):
@@ -65,7 +89,7 @@ def test_a_system_that_the_emulator_does_not_run_on(monkeypatch):
 
 
 def test_backends_without_a_gpu(monkeypatch):
-    monkeypatch.setattr(backends, "gpu_ordinals", tuple)
+    monkeypatch.setattr(backends, "local_gpus", tuple)
     assert backends.resolve_backend("auto") == "emulator"
     assert backends.target_for("auto") == Target()
     with pytest.raises(SetupError, match=r'JAX sees no GPU.*jax\[cuda13\].*backend="emulator"'):

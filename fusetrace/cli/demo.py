@@ -12,7 +12,7 @@ import numpy as np
 
 from fusetrace.frontend.jit import jit
 from fusetrace.ir.words import counted
-from fusetrace.runtime.backends import resolve_backend
+from fusetrace.runtime.backends import first_device, local_gpus, unsupported_gpu
 from fusetrace.testing import check
 from fusetrace.timing import TimingError, device_times
 
@@ -76,19 +76,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    on_gpu = resolve_backend("auto") == "cuda"
+    device = first_device("auto")
+    on_gpu = device.platform == "gpu"
     if on_gpu:
-        print(f"On {jax.devices()[0].device_kind}.")
+        print(f"On {device.device_kind}.")
     else:
-        print("JAX has no GPU here. The kernels shown are an H100's, and the checks run CUDA on the CPU emulator.")
-    for example in EXAMPLES:
-        specs = example.specs(example.rows)
-        print(f"\n{example.title}: {', '.join(f'{spec.dtype}{list(spec.shape)}' for spec in specs)}", flush=True)
-        _show_kernels(example, options)
-        check(example.fn, *map(_random, example.specs(CHECKED_ROWS)))
-        print(f"  agrees with JAX, on {CHECKED_ROWS} rows", flush=True)
-        if on_gpu:
-            _show_times(example)
+        reason = unsupported_gpu(local_gpus()) or "JAX has no GPU here"
+        print(f"{reason}. The kernels shown are an H100's, and the checks run CUDA on the CPU emulator.")
+    with jax.default_device(device):
+        for example in EXAMPLES:
+            specs = example.specs(example.rows)
+            print(f"\n{example.title}: {', '.join(f'{spec.dtype}{list(spec.shape)}' for spec in specs)}", flush=True)
+            _show_kernels(example, options)
+            check(example.fn, *map(_random, example.specs(CHECKED_ROWS)))
+            print(f"  agrees with JAX, on {CHECKED_ROWS} rows", flush=True)
+            if on_gpu:
+                _show_times(example)
     return 0
 
 

@@ -46,7 +46,9 @@ def _report(subject: str, finding: Callable[[], object]) -> bool:
 def _gpus() -> str:
     backends.resolve_backend("cuda")
     targets = {ordinal: driver.device_target(ordinal) for ordinal in backends.gpu_ordinals()}
-    return "; ".join(f"{driver.device_name(n)} ({t.arch}, {t.sm_count} SMs)" for n, t in targets.items())
+    usable = [f"{driver.device_name(n)} ({t.arch}, {t.sm_count} SMs)" for n, t in targets.items()]
+    too_old = [gpu for gpu in backends.local_gpus() if gpu.local_hardware_id not in targets]
+    return "; ".join(usable + [f"{gpu.device_kind} (too old: XLA runs what is placed there)" for gpu in too_old])
 
 
 def _launches() -> str:
@@ -59,5 +61,6 @@ def _launches() -> str:
 
 def _try_a_kernel(backend: str) -> str:
     resolved = backends.resolve_backend(backend)
-    check(jax.nn.softmax, np.linspace(-1, 1, 1024, dtype=np.float32).reshape(8, 128), backend=resolved)
+    with jax.default_device(backends.first_device(resolved)):
+        check(jax.nn.softmax, np.linspace(-1, 1, 1024, dtype=np.float32).reshape(8, 128), backend=resolved)
     return f"ran on {'the GPU' if resolved == 'cuda' else 'the CPU emulator'} and agrees with JAX"

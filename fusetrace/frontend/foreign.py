@@ -93,9 +93,10 @@ class ForeignCalls:
         assert call is not None
         self._require_suitable_options(call)
         traced, dtypes, results = self.trace(call)
-        if direct := self._direct_plan(traced, call, dtypes):
-            return lambda leaves, values: results(direct(values))
-        through_xla = _ThroughXla(traced, call, dtypes)
+        with device_at(call.ordinal):  # As in `_trace`.
+            if direct := self._direct_plan(traced, call, dtypes):
+                return lambda leaves, values: results(direct(values))
+            through_xla = _ThroughXla(traced, call, dtypes)
         return lambda leaves, values: results(through_xla(leaves, values))
 
     def trace(self, call: Description) -> Stored:
@@ -138,7 +139,9 @@ class ForeignCalls:
         # Nothing is donated: a span's gaps belong to other arrays, and the library would not know of the loss.
         options = {name: value for name, value in self._jax_options.items() if not name.startswith("donate_")}
         args, kwargs = call.abstract
-        return jax.jit(staged, **options).trace(*args, **kwargs)
+        # XLA leaves current whichever GPU it used last, and PyTorch and CuPy would take that for theirs.
+        with device_at(call.ordinal):
+            return jax.jit(staged, **options).trace(*args, **kwargs)
 
     def _storing(self, traced: Any, orders: Mapping[int, Order]) -> Callable[..., Any]:
         """A staged function with results `_as_stored`. It replays a trace, since the user's code may have state."""

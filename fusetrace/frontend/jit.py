@@ -25,7 +25,8 @@ from fusetrace.frontend.spans import describe
 from fusetrace.frontend.staging import staging
 from fusetrace.ir.target import Target
 from fusetrace.kernels.pipeline import Pipeline
-from fusetrace.runtime.backends import target_for
+from fusetrace.runtime.backends import backend_on, devices_of, target_for
+from fusetrace.runtime.devices import device_at
 
 register_lowering()
 
@@ -154,8 +155,11 @@ class Jitted:
             else:
                 packed_args, packed_kwargs = self._pack(args, kwargs)
                 jaxpr = called_jaxpr(self._jit.trace(*packed_args, **packed_kwargs))
-        on_gpu = self._options.backend != "emulator" and jax.default_backend() == "gpu"
-        target = self._options.target or target_for("cuda" if on_gpu else "emulator")
+        if foreign:
+            target = self._options.target or device_at(foreign.ordinal).target()
+        else:
+            devices = () if self._may_move else devices_of(jax.tree.leaves(self._static.blanked(args, kwargs)))
+            target = self._options.target or target_for(backend_on(devices))
         return Lowered(jaxpr, self._options, target, functools.partial(self._lower_in_jax, args, kwargs))
 
     def trace(self, /, *args: Any, **kwargs: Any) -> Any:

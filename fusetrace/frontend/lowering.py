@@ -22,7 +22,7 @@ from fusetrace.frontend.limits import exceeded_limit
 from fusetrace.frontend.options import Options
 from fusetrace.frontend.sharding.partition import Placement
 from fusetrace.frontend.sharding.regions import run_sharded
-from fusetrace.runtime.backends import resolve_backend, target_for
+from fusetrace.runtime.backends import backend_on, devices_in, resolve_backend, target_for, unsupported_gpu
 from fusetrace.tracer.avals import as_physical
 
 
@@ -30,12 +30,17 @@ def lower_call(ctx: mlir.LoweringRuleContext, *args: Any, call_jaxpr: Jaxpr, opt
     in_xla = mlir.lower_fun(core.jaxpr_as_fun(call_jaxpr))
     if left_to_xla.value:  # The call was traced earlier, as the pullback of `jax.vjp` is.
         return in_xla(ctx, *args)
-    backend = _backend_for(platform, options)
-    target = options.target or target_for(backend)
     axis_context = ctx.module_context.axis_context
-    if obstacle := exceeded_limit(call_jaxpr) or _obstacle_to_sharding(axis_context):
+    devices = _devices_of(axis_context)
+    if (too_old := unsupported_gpu(devices)) and options.backend == "cuda":
+        raise SetupError(f'{too_old}. Move the arguments to a newer GPU, or use backend="auto".')
+    if obstacle := too_old or exceeded_limit(call_jaxpr) or _obstacle_to_sharding(axis_context):
         report_fallback(function_name(call_jaxpr), obstacle, options)
         return in_xla(ctx, *args)
+    backend = _backend_for(platform, options)
+    if backend == "cuda" and devices:
+        backend = backend_on(devices)
+    target = options.target or target_for(backend)
 
     def run(*operands: Any) -> Sequence[Any]:
         with failures_as_compile_errors(call_jaxpr, options, target):
@@ -51,6 +56,13 @@ def lower_call(ctx: mlir.LoweringRuleContext, *args: Any, call_jaxpr: Jaxpr, opt
     except CompileError as error:
         report_failure(error, options)
     return in_xla(ctx, *args)
+
+
+def _devices_of(axis_context: Any) -> tuple[Any, ...]:
+    """Those that the computation runs on, or none if JAX does not know them."""
+    if isinstance(axis_context, mlir.SPMDAxisContext):
+        return devices_in(axis_context.mesh)
+    return axis_context.device_assignment or ()
 
 
 def _devices_to_shard_over(axis_context: Any) -> tuple[Any, ...]:

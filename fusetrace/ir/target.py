@@ -10,9 +10,9 @@ MOST_BLOCKS = 2**31 - 1
 KIB = 1024
 MIB = KIB * KIB
 
-_WITHOUT_CLUSTERS = ("sm_80", "sm_86", "sm_87", "sm_89")
-_BLOCKS_PER_SM = {"sm_86": 16, "sm_87": 16, "sm_89": 24, "sm_120": 24, "sm_121": 24}
-"""Where it is not 32."""
+_WITHOUT_CLUSTERS = ("sm_80", "sm_86", "sm_87", "sm_88", "sm_89")
+_BLOCKS_PER_SM = {86: 16, 87: 16, 88: 16, 89: 24, 101: 24, 110: 24, 120: 24, 121: 24}
+"""By architecture, where it is not 32. The figures are those of CUDA's occupancy calculator."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,8 +69,13 @@ def resolve_target(target: Target | str) -> Target:
     raise TypeError(f"target must be a fusetrace.Target or a name such as 'sm_90', not {target!r}")
 
 
+def arch_number(arch: str) -> int:
+    """90 for "sm_90" or "sm_90a"."""
+    return int("".join(filter(str.isdigit, arch)) or 0)
+
+
 def most_blocks_per_sm(target: Target) -> int:
-    return _BLOCKS_PER_SM.get(target.arch, 32)
+    return _BLOCKS_PER_SM.get(arch_number(target.arch), 32)
 
 
 def constructor_text(target: Target) -> str:

@@ -17,7 +17,7 @@ from fusetrace.ir.target import Target
 from fusetrace.kernels.plan import Kernel
 from fusetrace.profiling.kernels import LABEL, occupancy, resources_of, unlabelled
 from fusetrace.profiling.result import KernelProfile, Profile, XlaWork
-from fusetrace.runtime.backends import target_for
+from fusetrace.runtime.backends import backend_on, target_for, unsupported_gpu
 from fusetrace.runtime.libraries import library_of
 from fusetrace.runtime.nvrtc import Resources
 from fusetrace.timing import Activity, TimingError, device_times
@@ -49,7 +49,7 @@ def profile(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Profile:
     baseline: Sequence[Activity] | None = None
     try:
         device = _gpu_for(leaves, options.backend)
-        target, device_name = target_for("cuda"), device.device_kind
+        target, device_name = target_for(backend_on([device])), device.device_kind
         with jax.default_device(device):
             ran, baseline = _activities(ours, args, kwargs)
     except (_Untimed, TimingError) as reason:
@@ -87,6 +87,8 @@ def _gpu_for(leaves: Sequence[Any], backend: str) -> Any:
     device, *others = devices or jax.local_devices()[:1]
     if others or device.platform != "gpu":
         raise _Untimed("that needs all the arguments on one GPU")
+    if obstacle := unsupported_gpu([device]):
+        raise _Untimed(obstacle)
     return device
 
 

@@ -19,6 +19,7 @@ from fusetrace.runtime.backends import Backend
 from fusetrace.runtime.driver import CudaKernel
 from fusetrace.runtime.emulator.machine import EmulatedKernel
 from fusetrace.runtime.loading import load_all
+from fusetrace.runtime.source import without_comment_lines
 
 Positions = tuple[int, ...]
 Placed = tuple[Kernel, Positions, Positions]
@@ -59,7 +60,7 @@ def launch_in_turn(
     backend: str,
 ) -> list[jax.Array]:
     """Like `launch`, for several kernels in one custom call. One may read the results of those before it."""
-    resolved = backends.resolve_backend(backend)
+    resolved, gpus = _resolve(backend)
     keyed = []
     for kernel, inputs, outputs in kernels:
         if kernel.buffer_count != len(inputs) + len(outputs):
@@ -67,14 +68,14 @@ def launch_in_turn(
                 f"kernel {kernel.name} takes {kernel.buffer_count} buffers, "
                 f"and got {len(inputs)} operands and {len(outputs)} results"
             )
-        if (key := _key(kernel, resolved)) not in _loaded:
-            _load(key, kernel, resolved)
+        if not _is_loaded(key := _key(kernel, resolved), gpus):
+            _load(key, kernel, resolved, gpus)
         keyed.append((key, inputs, outputs))
     key = _hash((*keyed, len(operands)))
+    loaded: list[_Loaded] = [(_loaded[each], inputs, outputs) for each, inputs, outputs in keyed]
+    for ordinal in gpus:
+        shortcut.add(key, ordinal, [(each, inputs + outputs) for each, inputs, outputs in loaded])
     if key not in _runners:
-        loaded: list[_Loaded] = [(_loaded[each], inputs, outputs) for each, inputs, outputs in keyed]
-        if resolved == "cuda":
-            shortcut.add(key, [(each, inputs + outputs) for each, inputs, outputs in loaded])
         _runners[key] = _gpu_runner(loaded, len(operands)) if resolved == "cuda" else _emulator_runner(loaded)
     call = jax.ffi.ffi_call(
         _target_name(resolved), tuple(result_types), input_output_aliases=dict(aliases), vmap_method="sequential"
@@ -85,9 +86,15 @@ def launch_in_turn(
 
 def prepare(kernels: Iterable[Kernel], backend: str) -> None:
     """Compile and load kernels in parallel, so that `launch` finds them ready."""
+    resolved, gpus = _resolve(backend)
+    missing = {key: kernel for kernel in kernels if not _is_loaded(key := _key(kernel, resolved), gpus)}
+    load_all(lambda key: _load(key, missing[key], resolved, gpus), list(missing))
+
+
+def _resolve(backend: str) -> tuple[Backend, tuple[int, ...]]:
+    """With the GPUs to load kernels on."""
     resolved = backends.resolve_backend(backend)
-    missing = {key: kernel for kernel in kernels if (key := _key(kernel, resolved)) not in _loaded}
-    load_all(lambda kernel: _load(_key(kernel, resolved), kernel, resolved), list(missing.values()))
+    return resolved, backends.ordinals_of(backend) if resolved == "cuda" else ()
 
 
 def _target_name(backend: Backend) -> str:
@@ -95,10 +102,13 @@ def _target_name(backend: Backend) -> str:
 
 
 def _key(kernel: Kernel, backend: Backend) -> int:
-    """A hash of everything that decides what a launch does."""
+    """A hash of everything that decides what a launch does.
+
+    It leaves out the comments, which quote the user's lines, so that moving those still hits JAX's persistent cache.
+    """
     checked = backend == "emulator" and backends.checking()
     configuration = (kernel.grid, kernel.block, kernel.cluster, kernel.shared_bytes, kernel.buffer_count, kernel.sizes)
-    return _hash((backend, checked, kernel.name, kernel.source, configuration))
+    return _hash((backend, checked, kernel.name, without_comment_lines(kernel.source), configuration))
 
 
 def _hash(parts: Iterable[object]) -> int:
@@ -106,14 +116,19 @@ def _hash(parts: Iterable[object]) -> int:
     return int(cache.digest(parts)[:16], 16) >> 1
 
 
-def _load(key: int, kernel: Kernel, backend: Backend) -> None:
-    on_gpu = backend == "cuda"
-    loaded = CudaKernel(kernel, backends.gpu_ordinals()) if on_gpu else EmulatedKernel(kernel, backends.checking())
+def _is_loaded(key: int, gpus: Sequence[int]) -> bool:
+    loaded = _loaded.get(key)
+    return loaded.ordinals.issuperset(gpus) if isinstance(loaded, CudaKernel) else loaded is not None
+
+
+def _load(key: int, kernel: Kernel, backend: Backend, gpus: Sequence[int]) -> None:
+    loaded = CudaKernel(kernel, ()) if backend == "cuda" else EmulatedKernel(kernel, backends.checking())
     with _registration_lock:
         if backend not in _registered:
             _register(backend)
             _registered.add(backend)
-    _loaded[key] = loaded
+    if isinstance(loaded := _loaded.setdefault(key, loaded), CudaKernel):
+        loaded.load_on(gpus)
 
 
 def _register(backend: Backend) -> None:

@@ -21,8 +21,11 @@ from fusetrace.ir.target import MIB
 MEMORY_BYTES = 64 * MIB
 DISK_BYTES = 512 * MIB
 SHARDS = 64
-"""Each subfolder is held to its share of `DISK_BYTES`, so that a write never has to list the whole cache."""
+"""Small entries are spread over subfolders, each held to its share, so that a write never lists the whole cache."""
+LARGE_SHARE = 0.25
+"""The part of `DISK_BYTES` for entries that would crowd a shard, which have one subfolder to themselves."""
 
+_FEWEST_PER_SHARD = 8
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 
 
@@ -107,6 +110,8 @@ class _Memory:
             return self._entries.get(key)
 
     def put(self, key: str, code: bytes) -> None:
+        if len(code) > MEMORY_BYTES:
+            return
         with self._lock:
             self._entries[key] = code
             self._bytes += len(code)
@@ -123,11 +128,15 @@ _memory = _Memory()
 
 
 def _shards() -> list[Path]:
-    return [folder() / f"kernels-{number:02}" for number in range(SHARDS)]
+    return [folder() / f"kernels-{number:02}" for number in range(SHARDS)] + [folder() / "kernels-large"]
 
 
-def _path(key: str) -> Path:
+def _small_path(key: str) -> Path:
     return folder() / f"kernels-{int(key, 16) % SHARDS:02}" / key
+
+
+def _large_path(key: str) -> Path:
+    return folder() / "kernels-large" / key
 
 
 def _checksum(key: str, code: bytes) -> bytes:
@@ -135,7 +144,11 @@ def _checksum(key: str, code: bytes) -> bytes:
 
 
 def _read(key: str) -> bytes | None:
-    path = _path(key)
+    code = _read_file(_small_path(key), key)
+    return _read_file(_large_path(key), key) if code is None else code
+
+
+def _read_file(path: Path, key: str) -> bytes | None:
     try:
         with path.open("rb") as file:
             # An entry is code that we will run, so nobody else may have been able to write it.
@@ -153,7 +166,11 @@ def _read(key: str) -> bytes | None:
 
 
 def _write(key: str, code: bytes) -> None:
-    path = _path(key)
+    path, limit_bytes = _small_path(key), DISK_BYTES * (1 - LARGE_SHARE) / SHARDS
+    if len(code) > limit_bytes / _FEWEST_PER_SHARD:
+        path, limit_bytes = _large_path(key), DISK_BYTES * LARGE_SHARE
+    if _CHECKSUM_BYTES + len(code) > limit_bytes:
+        return
     with contextlib.suppress(OSError):
         folder().mkdir(mode=0o700, parents=True, exist_ok=True)
         path.parent.mkdir(mode=0o700, exist_ok=True)
@@ -164,7 +181,7 @@ def _write(key: str, code: bytes) -> None:
             os.replace(partial, path)
         finally:
             Path(partial).unlink(missing_ok=True)
-        _trim(path.parent)
+        _trim(path.parent, limit_bytes)
 
 
 def _entries(shard: Path) -> list[tuple[Path, os.stat_result]]:
@@ -178,10 +195,10 @@ def _entries(shard: Path) -> list[tuple[Path, os.stat_result]]:
     return entries
 
 
-def _trim(shard: Path) -> None:
+def _trim(shard: Path, limit_bytes: float) -> None:
     """Delete the least recently used files that do not fit in the shard's share."""
     total = 0
     for path, status in sorted(_entries(shard), key=lambda entry: entry[1].st_mtime_ns, reverse=True):
         total += status.st_size
-        if total > DISK_BYTES // SHARDS:
+        if total > limit_bytes:
             path.unlink(missing_ok=True)

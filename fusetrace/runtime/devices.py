@@ -1,5 +1,7 @@
 """Where another library's arrays are: a GPU, or the host, whose kernels run on the emulator. Both do the same jobs."""
 
+import collections
+import contextlib
 import ctypes
 import functools
 import weakref
@@ -70,6 +72,12 @@ class Host:
         ctypes.memmove(address, data, len(data))
         return Memory(address, space)
 
+    def keep_if_captured(self, constants: Sequence[Memory], stream: int) -> None:
+        pass
+
+    def free_dropped(self, stream: int) -> None:
+        pass
+
 
 class Gpu:
     """Inside `with`, it is the thread's current device, which the methods that take a stream rely on."""
@@ -77,6 +85,8 @@ class Gpu:
     def __init__(self, ordinal: int) -> None:
         self.ordinal = ordinal
         self._context = driver.primary_context(ordinal)
+        self._captured: dict[int, Memory] = {}
+        self._dropped: collections.deque[int] = collections.deque()
 
     def __enter__(self) -> None:
         driver.call("cuCtxPushCurrent", self._context)
@@ -88,12 +98,13 @@ class Gpu:
         return driver.device_target(self.ordinal)
 
     def in_jax(self) -> Any:
-        if self.ordinal not in backends.gpu_ordinals():
+        gpus = {gpu.local_hardware_id: gpu for gpu in backends.local_gpus()}
+        if self.ordinal not in gpus:
             raise SetupError(
                 f"XLA has to run part of this function, and JAX does not see GPU {self.ordinal}. "
                 'Install its CUDA plugin with `pip install "jax[cuda13]"`, and check that JAX_PLATFORMS allows cuda.'
             )
-        return jax.local_devices(backend="cuda")[backends.gpu_ordinals().index(self.ordinal)]
+        return gpus[self.ordinal]
 
     def load(self, kernel: Kernel, input_bytes: Sequence[int], output_bytes: Sequence[int]) -> Enqueue:
         return driver.CudaKernel(kernel, [self.ordinal]).launch
@@ -111,14 +122,23 @@ class Gpu:
     def upload(self, data: bytes, stream: int) -> Memory:
         """Any stream may read it at once. It is the driver's memory, since freeing that waits for its readers."""
         memory = Memory(int(driver.call("cuMemAlloc", len(data))[0]))
-        weakref.finalize(memory, self._free, memory.address).atexit = False
+        # No CUDA call is safe in a finaliser, which runs on any thread at any time, perhaps during a graph's capture.
+        weakref.finalize(memory, self._dropped.append, memory.address).atexit = False
         driver.call("cuMemcpyHtoDAsync", memory.address, data, len(data), stream)
         driver.call("cuStreamSynchronize", stream)
         return memory
 
-    def _free(self, address: int) -> None:
-        with self:
-            driver.call("cuMemFree", address)
+    def keep_if_captured(self, constants: Sequence[Memory], stream: int) -> None:
+        """A CUDA graph holds only addresses, and may be replayed at any time, so what it reads is never freed."""
+        if driver.is_capturing(stream):
+            self._captured.update((memory.address, memory) for memory in constants)
+
+    def free_dropped(self, stream: int) -> None:
+        """Frees the uploads that nothing refers to any more. That waits for the GPU, so warm calls do not do it."""
+        if self._dropped and not driver.is_capturing(stream):
+            with contextlib.suppress(IndexError):  # Another thread may be emptying the queue too.
+                while True:
+                    driver.call("cuMemFree", self._dropped.popleft())
 
 
 Device = Host | Gpu

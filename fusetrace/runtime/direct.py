@@ -84,6 +84,7 @@ class DirectPlan:
         self._library, self._device = library, device
         builder = _Builder(plan, result_dtypes, library, device)
         with device:
+            device.free_dropped(self._stream())
             builder.add_constants(constants, self._stream())
         builder.add_arguments(inputs)
         builder.add_launches()
@@ -99,6 +100,8 @@ class DirectPlan:
         arrays: list[Any] = [None] * len(values)
         with self._device:
             stream = self._stream()
+            if self._constants:
+                self._device.keep_if_captured(self._constants, stream)
             for step in self._steps:
                 try:
                     for slot, allocate in step.allocations:

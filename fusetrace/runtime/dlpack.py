@@ -17,6 +17,8 @@ from fusetrace.runtime.libraries import Library
 _CPU, _CUDA = 1, 2
 _LEGACY_STREAM = 1
 """DLPack's name for stream 0."""
+_PER_THREAD_STREAM = 2
+"""CUDA's handle for the default stream of whichever thread uses it, which CuPy can be set to work on."""
 _TYPE_CODES = {
     "bfloat16": 4,
     "float8_e3m4": 7,
@@ -139,6 +141,9 @@ class _Returns:
         with self._lock:
             while self.dropped:
                 memory, stream = self.dropped.popleft()
+                if stream.handle == _PER_THREAD_STREAM:
+                    # The result may be another thread's. The legacy stream waits for the default streams of all.
+                    stream = _Stream(_LEGACY_STREAM, None)
                 self._waiting.append((memory, _record(stream)))
             waiting, self._waiting = self._waiting, []
             for memory, event in waiting:

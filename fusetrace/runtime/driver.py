@@ -6,7 +6,7 @@ import functools
 import hashlib
 import os
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from fusetrace.errors import CompileError, KernelError, SetupError
@@ -15,15 +15,16 @@ from fusetrace.kernels.plan import Kernel
 from fusetrace.runtime import nvrtc
 
 EVENT_WITHOUT_TIMING = 2
+OLDEST_ARCH = 80
 
 _NOT_READY = 600
-_OLDEST_ARCH = 80
 _OLDEST_CUDA = (12, 1)
 """The first release that lets a kernel have more than 4 KB of parameters."""
 _PORTABLE_CLUSTER = 8
 _DEFAULT_SHARED_BYTES = 48 * KIB
 _COPY_EFFICIENCY = 0.907
 """The share of its memory's peak bandwidth that an H100 reaches in a large copy."""
+_EMPTY_KERNEL = 'extern "C" __global__ void fusetrace_empty() {}'
 
 _modules: dict[tuple[int, bytes], Any] = {}
 """By GPU and a hash of the cubin. They stay loaded, since a CUDA graph may refer to them at any time."""
@@ -43,30 +44,42 @@ class CudaKernel:
         self.name, self.sizes = kernel.name, kernel.sizes
         self.configuration = (*kernel.grid, *kernel.block, kernel.shared_bytes)
         self._struct_bytes = 8 * (kernel.buffer_count + len(kernel.sizes))
+        self._kernel = kernel
+        self.functions: dict[int, Any] = {}
+        """By the address of a GPU's context."""
+        self.ordinals: set[int] = set()
+        self._bound: tuple[int, int, Any] = (0, 0, None)
+        self.load_on(ordinals)
+
+    def load_on(self, ordinals: Sequence[int]) -> None:
+        """Each GPU gets a cubin for its own architecture."""
         try:
             _require_matching_versions()
-            self.functions = {int(primary_context(ordinal)): _load(kernel, ordinal) for ordinal in ordinals}
+            for ordinal in set(ordinals) - self.ordinals:
+                self.functions[int(primary_context(ordinal))] = _load(self._kernel, ordinal)
+                self.ordinals.add(ordinal)
         except (CompileError, KernelError) as error:
-            raise type(error)(f"kernel {kernel.name}: {error}") from None
-        self._bound_by_stream: dict[int, Callable[[int, int], Any]] = {}
+            raise type(error)(f"kernel {self.name}: {error}") from None
 
     def launch(self, addresses: Sequence[int], stream: int) -> None:
         """Enqueue the kernel in the current context. All of this is legal while the stream is being captured."""
         # The driver takes an array of pointers to parameters. Ours has one entry, kept behind the struct it points to.
         parameters = array.array("q", [*addresses, *self.sizes, 0])
         parameters[-1] = start = parameters.buffer_info()[0]
-        (status,) = (self._bound_by_stream.get(stream) or self._bind(stream))(start + self._struct_bytes, 0)
+        gpu_count, last_stream, enqueue = self._bound
+        if stream != last_stream or not gpu_count == len(self.functions) == 1:
+            enqueue = self._bind(stream)
+        (status,) = enqueue(start + self._struct_bytes, 0)
         if status:
             raise KernelError(f"kernel {self.name}: {failure('cuLaunchKernel', status)}")
 
     def _bind(self, stream: int) -> Callable[[int, int], Any]:
-        """`cuLaunchKernel` with all but the parameters. With one GPU, the last stream's is kept for the next launch."""
-        has_one_gpu = len(self.functions) == 1
-        function = next(iter(self.functions.values())) if has_one_gpu else self._current_function()
+        """`cuLaunchKernel` with all but the parameters. With one GPU, it serves the next launch on that stream."""
+        functions = list(self.functions.values())
+        function = functions[0] if len(functions) == 1 else self._current_function()
         # A cluster's size is compiled into the kernel, so it needs no launch attribute.
         bound = functools.partial(self._api.cuLaunchKernel, function, *self.configuration, _stream_object(stream))
-        if has_one_gpu:
-            self._bound_by_stream = {stream: bound}
+        self._bound = len(functions), stream, bound
         return bound
 
     def _current_function(self) -> Any:
@@ -94,26 +107,42 @@ def device_target(ordinal: int) -> Target:
         return int(call("cuDeviceGetAttribute", which, device)[0])
 
     arch = 10 * attribute("COMPUTE_CAPABILITY_MAJOR") + attribute("COMPUTE_CAPABILITY_MINOR")
-    if arch < _OLDEST_ARCH:
-        raise SetupError(
-            f"fusetrace needs a GPU of sm_{_OLDEST_ARCH} (Ampere) or later, and the {device_name(ordinal)} is "
-            f'sm_{arch}. Use jax.jit on this one, or backend="emulator".'
-        )
+    if arch < OLDEST_ARCH:
+        raise SetupError(f"{too_old(device_name(ordinal), arch)}.")
+    threads, shared_bytes = attribute("MAX_THREADS_PER_BLOCK"), attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
     # Clocks are in kHz, and memory transfers twice in a cycle.
     peak_bytes_per_us = 2 * attribute("MEMORY_CLOCK_RATE") / 1000 * attribute("GLOBAL_MEMORY_BUS_WIDTH") / 8
     return Target(
         arch=f"sm_{arch}",
         sm_count=attribute("MULTIPROCESSOR_COUNT"),
         threads_per_sm=attribute("MAX_THREADS_PER_MULTIPROCESSOR"),
-        threads_per_block=attribute("MAX_THREADS_PER_BLOCK"),
+        threads_per_block=threads,
         registers_per_sm=attribute("MAX_REGISTERS_PER_MULTIPROCESSOR"),
-        shared_bytes_per_block=attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
-        cluster_size=_PORTABLE_CLUSTER if attribute("CLUSTER_LAUNCH") else 1,
+        shared_bytes_per_block=shared_bytes,
+        cluster_size=_largest_cluster(ordinal, arch, threads, shared_bytes) if attribute("CLUSTER_LAUNCH") else 1,
         l2_bytes=attribute("L2_CACHE_SIZE"),
         # A GPU that shares the CPU's memory may report no clock.
         bytes_per_us=round(_COPY_EFFICIENCY * peak_bytes_per_us, -4) or Target().bytes_per_us,
         cycles_per_us=attribute("CLOCK_RATE") / 1000,
     )
+
+
+def too_old(name: str, arch: int) -> str:
+    return f"fusetrace needs a GPU of sm_{OLDEST_ARCH} (Ampere) or later, and the {name} is sm_{arch}"
+
+
+def _largest_cluster(ordinal: int, arch: int, threads: int, shared_bytes: int) -> int:
+    """How many blocks of the largest size fit in a cluster. A small GPU or a MIG slice may hold fewer than 8."""
+    _require_matching_versions()
+    kernel = Kernel("fusetrace_empty", _EMPTY_KERNEL, (1, 1, 1), (threads, 1, 1), 0, shared_bytes=shared_bytes)
+    cubin = nvrtc.compile(kernel.source, f"sm_{arch}")
+    launch = _api().CUlaunchConfig()
+    launch.gridDimX, launch.gridDimY, launch.gridDimZ = _PORTABLE_CLUSTER, 1, 1
+    launch.blockDimX, launch.blockDimY, launch.blockDimZ = kernel.block
+    launch.sharedMemBytes = shared_bytes
+    with _loading_on(ordinal):
+        (size,) = call("cuOccupancyMaxPotentialClusterSize", _function(kernel, ordinal, cubin), launch)
+    return max(1, min(int(size), _PORTABLE_CLUSTER))
 
 
 def device_name(ordinal: int) -> str:
@@ -157,6 +186,11 @@ def has_happened(event: Any) -> bool:
     return bool(status == 0)
 
 
+def is_capturing(stream: int) -> bool:
+    """Whether the stream's work is being recorded into a CUDA graph."""
+    return bool(call("cuStreamIsCapturing", stream)[0] != 0)
+
+
 def call(function: str, *arguments: object) -> list[Any]:
     """The results of one of the driver's functions."""
     status, *results = getattr(_api(), function)(*arguments)
@@ -180,17 +214,23 @@ def _require_matching_versions() -> None:
             + "Both must be {}.{} or later, and NVRTC's major version no newer than the driver's. ".format(
                 *_OLDEST_CUDA
             )
-            + 'Update the driver, or with a CUDA 12 driver run `pip install "cuda-bindings<13" nvidia-cuda-nvrtc-cu12`.'
+            + f"Update the driver, or with a CUDA 12 driver run {nvrtc.SWITCH_TO_CUDA_12}."
         )
 
 
 def _load(kernel: Kernel, ordinal: int) -> Any:
     """The kernel's function on one GPU, ready to launch."""
     cubin = nvrtc.compile(kernel.source, device_target(ordinal).arch)
+    with _loading_on(ordinal):
+        return _function(kernel, ordinal, cubin)
+
+
+@contextlib.contextmanager
+def _loading_on(ordinal: int) -> Iterator[None]:
     with _loading_lock:
         call("cuCtxPushCurrent", primary_context(ordinal))
         try:
-            return _function(kernel, ordinal, cubin)
+            yield
         finally:
             call("cuCtxPopCurrent")
 

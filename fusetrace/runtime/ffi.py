@@ -18,6 +18,7 @@ from typing import Any
 import jax
 
 from fusetrace.errors import FusetraceError, KernelError, SetupError
+from fusetrace.runtime import interrupts
 
 Places = Sequence[tuple[int, int]]
 """For each of some buffers, the words that lead from a call's frame to it."""
@@ -161,17 +162,7 @@ _callbacks: list[object] = []
 
 def callback(run: Callable[..., None], *other_types: Any) -> Any:
     """A C function that calls `run(frame, ...)`. It returns null, or for an exception XLA's error with its message."""
-
-    def guarded(frame: int, *others: object) -> int | None:
-        try:
-            run(frame, *others)
-        except FusetraceError as error:
-            return _new_error(frame, f"{type(error).__name__}: {error}")
-        except BaseException:  # ctypes would print it and return an arbitrary pointer
-            return _new_error(frame, traceback.format_exc())
-        return None
-
-    function = CFUNCTYPE(c_void_p, c_void_p, *other_types)(guarded)
+    function = CFUNCTYPE(c_void_p, c_void_p, *other_types)(interrupts.shielded(run, _report))
     _callbacks.append(function)
     return function
 
@@ -200,7 +191,10 @@ def register(target: str, platform: str, function: Any) -> None:
     jax.ffi.register_ffi_target(target, jax.ffi.pycapsule(function), platform=platform)
 
 
-def _new_error(frame: int, message: str) -> int:
+def _report(failure: BaseException, frame: int, *others: object) -> int:
+    """A new error of XLA's. An exception that is not ours comes with its traceback."""
+    is_ours = isinstance(failure, FusetraceError)
+    message = f"{type(failure).__name__}: {failure}" if is_ours else "".join(traceback.format_exception(failure))
     text, api = message.encode(errors="replace"), CallFrame.from_address(frame).api[0]
     error: int = api.error_create(_ErrorArguments(ctypes.sizeof(_ErrorArguments), None, text, _INTERNAL_ERROR))
     return error

@@ -2,8 +2,15 @@
 
 import re
 
+from fusetrace.ir.target import arch_number
+
 _EXTREME = re.compile(r"\b(min|max)(\.relu)?\.s32\s+(%r\d+), (\S+), (\S+);")
 _EQUALITY = re.compile(r"\bsetp\.(?:eq|ne)\.[sub]32\s+%p\d+, (\S+), (\S+);")
+
+
+def has_rectified_extremes(arch: str) -> bool:
+    """Whether the architecture has the instruction that `compares_a_rectified_extreme` is about."""
+    return arch_number(arch) >= 90
 
 
 def compares_a_rectified_extreme(ptx: str) -> bool:

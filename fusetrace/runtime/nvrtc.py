@@ -1,7 +1,9 @@
 """CUDA text to a cubin, through NVRTC. This needs no GPU and no driver."""
 
+import ctypes
 import functools
 import importlib
+import importlib.metadata
 import importlib.util
 import re
 from dataclasses import dataclass
@@ -10,8 +12,13 @@ from typing import Any
 
 from fusetrace.errors import CompileError, SetupError
 from fusetrace.runtime import cache
-from fusetrace.runtime.miscompiles import compares_a_rectified_extreme
+from fusetrace.runtime.miscompiles import compares_a_rectified_extreme, has_rectified_extremes
 from fusetrace.runtime.source import with_source_lines, without_comment_lines
+
+SWITCH_TO_CUDA_12 = (
+    '`pip uninstall -y nvidia-cuda-nvrtc && pip install "cuda-bindings>=12.9,<13" nvidia-cuda-nvrtc-cu12`'
+)
+"""NVRTC 13 has to go, or else any other library of the process may load it first."""
 
 _OPTIONS = (
     "--std=c++17",
@@ -42,7 +49,8 @@ def compile(source: str, arch: str) -> bytes:
 
 
 def _cache_key(what: str, source: str, arch: str) -> tuple[object, ...]:
-    return what, installed_version(), arch, _OPTIONS, _UNOPTIMISED, without_comment_lines(source)
+    guard = has_rectified_extremes(arch) and _UNOPTIMISED
+    return what, installed_version(), arch, _OPTIONS, guard, without_comment_lines(source)
 
 
 def resources(source: str, arch: str) -> dict[str, Resources]:
@@ -71,6 +79,7 @@ def version() -> tuple[int, int]:
     """NVRTC's major and minor version."""
     api = bindings("nvrtc")
     try:
+        _load_the_copy_for_our_bindings()
         # The library is loaded by the first call, and what that raises varies with cuda-bindings' version.
         result = api.nvrtcVersion()
     except Exception as error:
@@ -82,14 +91,26 @@ def version() -> tuple[int, int]:
 @functools.cache
 def installed_version() -> tuple[int, int]:
     """`version()`. Loading NVRTC takes longer than a warm first call, so that of pip's copy is kept in the cache."""
-    package = importlib.util.find_spec("nvidia")
-    folders = package.submodule_search_locations or [] if package else []
-    libraries = [path for folder in folders for path in Path(folder).glob("*/lib/libnvrtc.so.*")]
+    libraries = _copies_from_pip()
     if len(libraries) != 1:
         return version()
     file = libraries[0].stat()
     major, minor = cache.fetch(("nvrtc", str(libraries[0]), file.st_size, file.st_mtime_ns), lambda: bytes(version()))
     return major, minor
+
+
+def _copies_from_pip() -> list[Path]:
+    package = importlib.util.find_spec("nvidia")
+    folders = package.submodule_search_locations or [] if package else []
+    return [path for folder in folders for path in Path(folder).glob("*/lib/libnvrtc.so.*")]
+
+
+def _load_the_copy_for_our_bindings() -> None:
+    """cuda-bindings takes a copy that is already loaded, and otherwise the newest, even if that is of a later CUDA."""
+    if len(libraries := _copies_from_pip()) > 1:
+        major = importlib.metadata.version("cuda-bindings").partition(".")[0]
+        if matching := [path for path in libraries if path.name == f"libnvrtc.so.{major}"]:
+            ctypes.CDLL(str(matching[0]))
 
 
 def bindings(name: str) -> Any:
@@ -143,7 +164,8 @@ def _run(source: str, arch: str, *extra_options: str) -> tuple[bytes, bytes]:
         if status != 0:
             errors = with_source_lines(log.decode(errors="replace"), rf"{_FILE_NAME}\((\d+)\)", source)
             raise CompileError(f"NVRTC failed with {status.name} for {arch}:\n{errors}")
-        if _UNOPTIMISED not in extra_options and compares_a_rectified_extreme(_output(program, "PTX").decode()):
+        is_at_risk = has_rectified_extremes(arch) and _UNOPTIMISED not in extra_options
+        if is_at_risk and compares_a_rectified_extreme(_output(program, "PTX").decode()):
             return _run(source, arch, *extra_options, _UNOPTIMISED)
         return _output(program, "CUBIN"), log
     finally:

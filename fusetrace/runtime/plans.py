@@ -3,6 +3,7 @@
 import hashlib
 import pickle
 import sys
+import zlib
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -17,7 +18,7 @@ from fusetrace.ir.target import Target
 from fusetrace.kernels.plan import Plan
 from fusetrace.runtime import cache
 
-_FORMAT = 1
+_FORMAT = 2
 _COMPILER_FOLDERS = ("ir", "passes", "kernels")
 
 
@@ -28,12 +29,13 @@ def fetch(graph: Graph, target: Target, compile_plan: Callable[[], Plan]) -> Pla
     """
 
     def build() -> bytes:
-        return pickle.dumps(_with_binds(compile_plan(), lambda call: None))
+        # Every kernel's source repeats the prelude, so even the quickest compression saves most of the space.
+        return zlib.compress(pickle.dumps(_with_binds(compile_plan(), lambda call: None)), level=1)
 
     # Unlike equality, a graph's repr takes in the user's lines, which the kernels' sources quote.
     stored = cache.fetch(("plan", _FORMAT, _COMPILER, target, graph), build, in_memory=False)
     binds = {node.serial: node.bind for node in graph.nodes if isinstance(node, Call)}
-    return _with_binds(pickle.loads(stored), lambda call: binds[call.serial])
+    return _with_binds(pickle.loads(zlib.decompress(stored)), lambda call: binds[call.serial])
 
 
 def _with_binds(plan: Plan, bind_of: Callable[[Call], Any]) -> Plan:

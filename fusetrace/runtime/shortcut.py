@@ -47,8 +47,8 @@ class _Links(Structure):
     _fields_ = tuple((name, c_void_p) for name in ("current_context", "launch_kernel", "in_python", "report_failure"))
 
 
-_calls: list[_Call] = []
-"""The library keeps their addresses."""
+_calls: dict[tuple[int, int], _Call] = {}
+"""By key and GPU. The library keeps their addresses."""
 _adding_lock = threading.Lock()
 
 
@@ -70,15 +70,15 @@ def in_front_of(in_python: Any) -> Any:
     return library.fusetrace_handle
 
 
-def add(key: int, kernels: Sequence[tuple[driver.CudaKernel, Sequence[int]]]) -> None:
-    """Take over the calls with this key. Each kernel comes with the positions of its buffers in such a call."""
-    if not kernels or (library := _library()) is None:
+def add(key: int, ordinal: int, kernels: Sequence[tuple[driver.CudaKernel, Sequence[int]]]) -> None:
+    """Take over one GPU's calls with this key. Each kernel comes with the positions of its buffers in such a call."""
+    if (library := _library()) is None:
         return
-    for context in kernels[0][0].functions:
-        launches = [_launch(kernel, context, positions) for kernel, positions in kernels]
-        call = _Call(key, context, len(launches), (_Launch * len(launches))(*launches))
-        with _adding_lock:
-            _calls.append(call)
+    context = int(driver.primary_context(ordinal))
+    with _adding_lock:
+        if (key, ordinal) not in _calls:
+            launches = [_launch(kernel, context, positions) for kernel, positions in kernels]
+            call = _calls[key, ordinal] = _Call(key, context, len(launches), (_Launch * len(launches))(*launches))
             library.fusetrace_add(ctypes.byref(call))
 
 

@@ -6,14 +6,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-import scipy.special
 from jax import lax
 
-_IN_SCIPY = {
-    "regularized_incomplete_beta": scipy.special.betainc,
-    "igamma": scipy.special.gammainc,
-    "igammac": scipy.special.gammaincc,
-}
+from fusetrace.errors import SetupError
+
+_IN_SCIPY = {"regularized_incomplete_beta": "betainc", "igamma": "gammainc", "igammac": "gammaincc"}
 """JAX sums their series in float64, which leaves an error of many ulps."""
 _ROUNDING_ONLY = 1e-9
 _E8M0_NAN = 0xFF
@@ -40,8 +37,17 @@ def refined(eqn: Any, operands: Sequence[Any], results: list[Any]) -> list[Any]:
     if eqn.primitive.name not in _IN_SCIPY:
         return results
     (rough,) = results
-    fine = _on_host(_IN_SCIPY[eqn.primitive.name], [jnp.broadcast_to(x, rough.shape) for x in operands], rough.shape)
+    fine = _on_host(_in_scipy(eqn.primitive.name), [jnp.broadcast_to(x, rough.shape) for x in operands], rough.shape)
     return [jnp.where(jnp.abs(fine - rough) <= _ROUNDING_ONLY * jnp.abs(rough), fine, rough)]
+
+
+def _in_scipy(primitive: str) -> Any:
+    """SciPy is optional: few programs use these functions."""
+    try:
+        import scipy.special
+    except ImportError as error:
+        raise SetupError(f"checking `{primitive}` needs SciPy. Install it with `pip install scipy`.") from error
+    return getattr(scipy.special, _IN_SCIPY[primitive])
 
 
 def with_longer_sums(eqn: Any, operands: Sequence[Any], results: list[Any]) -> list[Any]:

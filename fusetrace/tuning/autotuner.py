@@ -11,7 +11,7 @@ from pathlib import Path
 from fusetrace.ir.program import Bundle, Program
 from fusetrace.ir.target import Target
 from fusetrace.passes.schedule import Schedule, Scheduled
-from fusetrace.runtime.backends import resolve_backend, target_for
+from fusetrace.runtime.backends import gpu_ordinals, resolve_backend, target_for
 from fusetrace.timing import device_times
 from fusetrace.tuning.contest import Timer, hold_contest
 from fusetrace.tuning.records import gpu_key, schedule_from, schedule_record
@@ -49,7 +49,7 @@ class Autotuner:
         file = TuningFile(self.path)
         winners = {slot: saved for slot in slots if (saved := _saved_winner(slot, file))}
         missing = [slot for slot in slots if slot not in winners]
-        backend = resolve_backend(self.backend if self.backend == "emulator" else "auto")
+        backend = "emulator" if self.backend == "emulator" else _backend_like(target)
         timer = timer_for(backend, target)
         if missing and timer is None:
             _warn_that_nothing_is_timed(gpu_key(target))
@@ -64,7 +64,14 @@ class Autotuner:
 
 def timer_for(backend: str, target: Target) -> Timer | None:
     """Only the GPU that the target describes can say which schedule is best for it."""
-    return device_times if backend == "cuda" and gpu_key(target) == gpu_key(target_for(backend)) else None
+    is_that_gpu = resolve_backend(backend) == "cuda" and gpu_key(target) == gpu_key(target_for(backend))
+    return device_times if is_that_gpu else None
+
+
+def _backend_like(target: Target) -> str:
+    """That of the first GPU that the target describes, or else the emulator."""
+    backends = (f"cuda:{ordinal}" for ordinal in gpu_ordinals())
+    return next((backend for backend in backends if gpu_key(target_for(backend)) == gpu_key(target)), "emulator")
 
 
 def _saved_winner(slot: Slot, file: TuningFile) -> Schedule | None:

@@ -12,6 +12,7 @@ import jax
 from fusetrace.errors import CompileError, KernelError
 from fusetrace.ir.nodes import Node
 from fusetrace.kernels.plan import Plan
+from fusetrace.runtime.backends import first_device
 from fusetrace.runtime.execute import execute
 from fusetrace.timing import Timing
 from fusetrace.tuning import leeway
@@ -32,7 +33,7 @@ class Workshop:
 
     def __init__(self, backend: str) -> None:
         self.backend = backend
-        self._device = jax.local_devices(backend="cuda" if backend == "cuda" else "cpu")[0]
+        self._device = first_device(backend)
         self._pool = ThreadPoolExecutor(len(os.sched_getaffinity(0)), thread_name_prefix="fusetrace-tune")
 
     def __enter__(self) -> Self:
