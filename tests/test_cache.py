@@ -248,10 +248,13 @@ def test_a_stored_plan_makes_this_traces_calls(runs_passes):
 
 
 def test_a_stored_plan_still_refuses_its_fallbacks(runs_passes):
-    x = np.ones(8, np.complex64)
-    assert runs_passes(jnp.conj, x)
-    with pytest.raises(ft.UnsupportedError, match="conj"):
-        runs_passes(jnp.conj, x, fallback="error")
+    def random_bits(key):
+        return jax.lax.rng_bit_generator(key, (8,))[1]
+
+    key = np.ones(4, np.uint32)
+    assert runs_passes(random_bits, key)
+    with pytest.raises(ft.UnsupportedError, match="rng_bit_generator"):
+        runs_passes(random_bits, key, fallback="error")
 
 
 def test_any_change_to_the_compiler_changes_its_identity(tmp_path):

@@ -12,7 +12,6 @@ import fusetrace as ft
 from fusetrace.testing import check
 
 FIELD_CASES = field_cases.CASES | field_cases_2.CASES
-del FIELD_CASES["rotary_embedding_by_complex_product"]  # Complex numbers still fall back to XLA.
 FIELD_RTOL = {"float32": 1e-4, "bfloat16": 2e-2, "float16": 2e-2}
 
 

@@ -32,10 +32,12 @@ def test_static_and_donated_arguments(options):
 
 
 def test_a_fallback_is_an_error_unless_allowed():
-    z = X.astype(np.complex64)
+    def through_two_bits(x):
+        return (x > 0).astype(jnp.int2).astype(jnp.int32)
+
     with pytest.raises(ft.UnsupportedError):
-        check(jnp.exp, z)
-    check(jnp.exp, z, fallback="allow")
+        check(through_two_bits, X)
+    check(through_two_bits, X, fallback="allow")
 
 
 def swap_ops(graph, target):

@@ -38,10 +38,10 @@ def test_it_says_why_there_are_several_kernels_and_what_that_costs():
 
 def test_it_says_what_xla_runs():
     def fn(x, w):
-        return jnp.abs(jax.lax.complex(x, x)), jnp.tanh(jnp.exp(x) @ w)
+        return jax.lax.rng_uniform(x[0, 0], x[0, 1], (4,)), jnp.tanh(jnp.exp(x) @ w)
 
     text = explained(fn, MATRIX, Spec((1024, 64), F32))
-    assert "XLA runs the library call dot_general at" in text and "XLA runs complex at" in text
+    assert "XLA runs the library call dot_general at" in text and "XLA runs rng_uniform at" in text
     assert "needs its result in memory" in text and "reads the result of dot_general at" in text
 
 

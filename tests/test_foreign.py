@@ -256,9 +256,13 @@ def test_64_bit_arrays_are_narrowed_as_numpys_are(library, x64):
 
 
 @pytest.mark.parametrize("dtype", [np.complex64, np.complex128])
-def test_complex_numbers_fall_back(library, dtype):
-    x = (np.arange(6) + 1j * np.arange(6, 12)).astype(dtype)[1::2]
-    assert_same(call_with(library, ft.jit(jnp.conj), x), x.conj().astype(np.complex64))
+@pytest.mark.parametrize("part", [np.s_[:], np.s_[1::2]], ids=["whole", "strided"])
+def test_complex_numbers(library, dtype, part):
+    x = (np.arange(6) + 1j * np.arange(6, 12)).astype(dtype)[part]
+    scale = jnp.asarray(x[::-1].astype(np.complex64))
+    for fn in (jnp.conj, jnp.imag, lambda z: z, lambda z: z * scale, lambda z: jnp.sort(z * 1j)):
+        assert_same(call_with(library, ft.jit(fn, fallback="error"), x), np.asarray(fn(jnp.asarray(x))))
+    assert_same(call_with(library, ft.jit(jnp.multiply, fallback="error"), x, 2j), (x * 2j).astype(np.complex64))
 
 
 def test_library_calls_and_loops(library):

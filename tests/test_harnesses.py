@@ -39,15 +39,20 @@ def case_of(fn, dtype=np.float32, name="made up"):
 
 
 def test_each_case_of_a_batch_is_counted_by_who_computes_it():
-    cases = [case_of(jnp.negative), case_of(jnp.sort), case_of(jnp.conj, np.complex64), case_of(lambda x: x @ x[0, :3])]
-    outcomes = judge(cases)
-    assert [(outcome.verdict, outcome.route, outcome.complex) for outcome in outcomes] == [
-        ("identical", "compiled", False),
-        ("identical", "library", False),
-        ("identical", "fallback", True),
-        ("refused", "", False),
+    cases = [
+        case_of(jnp.negative),
+        case_of(jnp.sort),
+        case_of(lambda x: x.astype(jnp.int2), np.int32),
+        case_of(lambda x: x @ x[0, :3]),
     ]
-    assert groups_with_fallback(outcomes) == ([], {"made up"})
+    outcomes = judge(cases)
+    assert [(outcome.verdict, outcome.route) for outcome in outcomes] == [
+        ("identical", "compiled"),
+        ("identical", "library"),
+        ("identical", "fallback"),
+        ("refused", ""),
+    ]
+    assert groups_with_fallback(outcomes) == (["made up"], {"made up"})
 
 
 @pytest.mark.parametrize("spoil", [lambda y: y.at[1, 2].mul(1.0001), lambda y: y.astype(jnp.float16), lambda y: [y]])

@@ -35,8 +35,8 @@ def double(x):
     return x * 2
 
 
-def uses_complex(x):
-    return jnp.abs(lax.complex(x, x))
+def falls_back(x):
+    return x + lax.rng_bit_generator(jnp.ones(4, jnp.uint32), x.shape)[1] % 2
 
 
 def test_pytrees_and_keywords():
@@ -252,14 +252,14 @@ def test_cuda_refuses_arrays_on_the_cpu_but_still_lowers():
 
 
 def test_fallbacks_are_listed_and_run():
-    f = ft.jit(uses_complex)
-    assert f.lower(X).fallbacks == ["complex", "abs"]
-    np.testing.assert_allclose(f(X), uses_complex(X), rtol=1e-6)
+    f = ft.jit(falls_back)
+    assert f.lower(X).fallbacks == ["rng_bit_generator"]
+    np.testing.assert_allclose(f(X), falls_back(X), rtol=1e-6)
 
 
-@pytest.mark.parametrize("fn", [uses_complex, lambda x: lax.map(uses_complex, x)], ids=["plain", "in a loop"])
+@pytest.mark.parametrize("fn", [falls_back, lambda x: lax.map(falls_back, x)], ids=["plain", "in a loop"])
 def test_fallback_error_says_what_where_why_and_what_to_do(fn):
-    message = r'`complex` at .*test_jit.py:\d+ \(`return jnp.abs\(lax.complex.*: .+ Pass fallback="allow"'
+    message = r'`rng_bit_generator` at .*test_jit.py:\d+ \(`return x \+ lax.rng_.*: .+ Pass fallback="allow"'
     for attempt in (jit(fn), jit(fn).lower, jax.jit(jit(fn))):
         with pytest.raises(ft.UnsupportedError, match=message):
             attempt(X)

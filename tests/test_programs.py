@@ -19,7 +19,7 @@ from benchmarks.report_programs import program_misses
 from benchmarks.supervisor import Reporter, Settings
 
 SAMPLE = """int4_decode kmeans_knn monte_carlo_greeks navier_stokes_grid sinkhorn gaussian_kernel_matvec
-    decode_attention diffrax_ensemble numpyro_svi"""
+    decode_attention diffrax_ensemble numpyro_svi s5_layer"""
 
 
 @pytest.mark.parametrize("name", SAMPLE.split())

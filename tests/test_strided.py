@@ -63,9 +63,9 @@ def test_every_dtype(x64):
         np.testing.assert_array_equal(np.asarray(result).astype(float), view.astype(float))
 
 
-def test_complex_views_go_through_xla():
+def test_complex_views():
     view = (BASE[0] * (1 + 2j)).astype(np.complex64)[::-1].T
-    np.testing.assert_array_equal(ft.jit(lambda x: x)(view), view)
+    np.testing.assert_array_equal(ft.jit(lambda x: x, fallback="error")(view), view)
 
 
 def test_wide_dtypes_are_narrowed_as_by_jax():

@@ -119,12 +119,14 @@ def test_every_node_has_the_users_line():
 def test_roles_of_what_jax_runs():
     def fn(x):
         spectrum = jnp.fft.fft(lax.optimization_barrier(jnp.sort(x @ x)))
-        return jnp.abs(spectrum * 2j) + 1
+        return jnp.abs(spectrum * 2j) + lax.rng_bit_generator(jnp.ones(4, np.uint32), x.shape)[1] % np.arange(
+            1, 5, dtype=np.uint32
+        )
 
-    graph = agrees(fn, normal(4, 4), exact=False, fallbacks=["convert_element_type", "mul", "abs"])
+    graph = agrees(fn, normal(4, 4), exact=False, fallbacks=["rng_bit_generator"])
     assert calls(graph, "library") == ["dot_general", "sort", "fft"]
-    assert calls(graph, "free") == ["optimization_barrier", "constant"]
-    assert {call.reason for call in nodes(graph, Call)} == {"", "kernels do not handle complex64 values"}
+    assert calls(graph, "free") == ["optimization_barrier"]
+    assert {call.reason for call in nodes(graph, Call)} == {"", "there is no rule for rng_bit_generator"}
 
 
 def test_equal_calls_stay_apart_and_effects_run_in_order():

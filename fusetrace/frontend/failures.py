@@ -47,10 +47,10 @@ def report_failure(error: CompileError, options: Options) -> None:
     warnings.warn(f"{error}\nThis is a bug in fusetrace. XLA runs this code instead.", RuntimeWarning, stacklevel=2)
 
 
-def execute_or_blame(plan: Plan, args: Sequence[Any], backend: str) -> list[Any]:
+def execute_or_blame(plan: Plan, args: Sequence[Any], backend: str, complex_outputs: Sequence[int]) -> list[Any]:
     """`execute`. If a kernel cannot be compiled or loaded, the error has the user's lines that it computes."""
     try:
-        return execute(plan, args, backend)
+        return execute(plan, args, backend, complex_outputs)
     except (CompileError, KernelError):
         for launch in (step for step in plan.steps if isinstance(step, Launch)):
             try:

@@ -22,6 +22,7 @@ from fusetrace.frontend.limits import exceeded_limit
 from fusetrace.frontend.options import Options
 from fusetrace.frontend.sharding.partition import Placement
 from fusetrace.frontend.sharding.regions import run_sharded
+from fusetrace.ir.pairs import complex_positions
 from fusetrace.runtime.backends import backend_on, devices_in, resolve_backend, target_for, unsupported_gpu
 from fusetrace.tracer.avals import as_physical
 
@@ -48,7 +49,8 @@ def lower_call(ctx: mlir.LoweringRuleContext, *args: Any, call_jaxpr: Jaxpr, opt
                 return run_sharded(call_jaxpr, operands, Placement(options, backend, target, devices))
             plan = plan_for(call_jaxpr, options, target)
             consts = map(jnp.asarray, compat.open_jaxpr(call_jaxpr)[1])
-            return execute_or_blame(plan, [as_physical(value) for value in (*consts, *operands)], backend)
+            arguments = [as_physical(value) for value in (*consts, *operands)]
+            return execute_or_blame(plan, arguments, backend, complex_positions(call_jaxpr.out_avals))
 
     try:
         # A key and its words are the same to XLA, so the results need no wrapping.

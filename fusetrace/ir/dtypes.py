@@ -11,7 +11,7 @@ Kind = Literal["bool", "int", "uint", "float", "foreign"]
 
 @dataclass(frozen=True)
 class DType:
-    """An element type. Kernels never touch the kind "foreign" (complex numbers, tokens)."""
+    """An element type. Kernels never touch the kind "foreign" (tokens, 2-bit integers)."""
 
     name: str
     """NumPy's name for it."""

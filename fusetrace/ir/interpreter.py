@@ -37,6 +37,7 @@ from fusetrace.ir.nodes import (
     position_var,
 )
 from fusetrace.ir.ops import OPS
+from fusetrace.ir.pairs import as_complex, as_pairs, is_complex, view_of_whole_pairs
 
 _FOLD_FAN_IN = 8
 """Elements that each step of a reduction folds in sequence. With two, XLA has three times as much to compile."""
@@ -55,17 +56,25 @@ def interpret(graph: Graph, args: Sequence[Any]) -> list[Any]:
         for operand in set(node.operands):
             if last_use[operand] == node_id:
                 del values[operand]
-    return [values[output] for output in graph.outputs]
+    return [as_pairs(values[output]) for output in graph.outputs]
 
 
 def evaluate(node: Node, operands: Sequence[Any]) -> Any:
-    """The value of any node but an input. That of a `Call` is the tuple of its results."""
+    """The value of any node but an input. That of a `Call` is the tuple of its results.
+
+    Pairs of reals may be given, and may come back, as a complex array. See `pairs.py`.
+    """
     if isinstance(node, Call):
-        return tuple(node.bind(*operands))
+        typed = (as_complex(x) if at in node.complex_operands else as_pairs(x) for at, x in enumerate(operands))
+        return tuple(node.bind(*typed))
     if isinstance(node, Result):
         return operands[0][node.position]
     with jax.enable_x64(True) if _needs_64_bits(node, operands) else nullcontext():
-        return _evaluate_array(node, operands)
+        if operands and is_complex(operands[0]) and node.size:
+            source = operands[0]
+            if (whole := view_of_whole_pairs(node, (*source.shape, 2))) is not None:
+                return _evaluate_array(whole, operands)
+        return _evaluate_array(node, [as_pairs(operand) for operand in operands])
 
 
 def _needs_64_bits(node: Node, operands: Sequence[Any]) -> bool:

@@ -202,6 +202,8 @@ class Call(Node):
     effectful: bool = False
     reason: str = ""
     """Why a fallback is one."""
+    complex_operands: tuple[int, ...] = ()
+    """The positions of the operands whose pairs of reals are complex numbers to JAX."""
     bind: Callable[..., Sequence[Any]] = field(compare=False, repr=False)
     """Runs it on JAX arrays."""
 

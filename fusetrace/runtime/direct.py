@@ -11,6 +11,7 @@ import numpy as np
 
 from fusetrace.errors import KernelError
 from fusetrace.ir.nodes import Call, Constant, Graph, Input, Result
+from fusetrace.ir.pairs import as_pairs
 from fusetrace.kernels.plan import Launch, Plan
 from fusetrace.runtime.devices import ALIGNMENT, HOST_ORDINAL, Device, Enqueue, Memory
 from fusetrace.runtime.libraries import Allocate, Library
@@ -65,7 +66,7 @@ def constants_of(plan: Plan, inputs: Sequence[Any]) -> dict[int, Array] | None:
     for node_id, node in enumerate(graph.nodes):
         if isinstance(node, Input) and not isinstance(value := inputs[node.position], Argument):
             with jax.core.eval_context():
-                constants[node_id] = np.asarray(as_physical(value), node.dtype.numpy)
+                constants[node_id] = _as_array(as_physical(value), node.dtype.numpy)
     return constants
 
 
@@ -206,7 +207,9 @@ class _Builder:
         node, slot = self._graph[node_id], self._new_slot()
         self._allocated[slot] = result_dtype
         if result_dtype is not None:
-            return slot, self._library.allocator(node.shape, result_dtype, self._device)
+            return slot, self._library.allocator(
+                node.shape[:-1] if result_dtype.kind == "c" else node.shape, result_dtype, self._device
+            )
         return slot, self._library.allocator((_padded(node.nbytes),), np.dtype(np.uint8), self._device)
 
     def _add_copy(self, name: str, node_id: int, result_dtype: np.dtype[Any] | None) -> int:
@@ -226,8 +229,12 @@ def _load(launches: Sequence[Launch], graph: Graph, device: Device) -> list[Enqu
     return load_all(load, launches)
 
 
+def _as_array(value: Any, dtype: np.dtype[Any]) -> Array:
+    return np.asarray(as_pairs(np.asarray(value)) if np.iscomplexobj(value) else value, dtype)
+
+
 def _scalar_writer(device: Device, dtype: np.dtype[Any]) -> Callable[[Sequence[Any], int], None]:
-    return lambda values, stream: device.write_scalar(values[1], np.asarray(values[0], dtype).tobytes(), stream)
+    return lambda values, stream: device.write_scalar(values[1], _as_array(values[0], dtype).tobytes(), stream)
 
 
 def _copier(device: Device, size: int) -> Enqueue:

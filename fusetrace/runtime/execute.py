@@ -1,6 +1,6 @@
 """Runs a plan on JAX arrays. Under a trace, this stages its launches and library calls."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -9,29 +9,35 @@ from jax import lax
 
 from fusetrace.ir import interpreter
 from fusetrace.ir.nodes import Call, Graph, Input, scopes_of
+from fusetrace.ir.pairs import as_complex, as_pairs, is_complex
 from fusetrace.ir.program import Evaluate
 from fusetrace.ir.target import MIB
 from fusetrace.kernels.plan import Launch, Plan
 from fusetrace.runtime import bridge
+from fusetrace.runtime.complex_buffers import buffer_type, wanted_as_complex
 
 _MOST_PER_CALL = 6
 _SMALL_RESULT_BYTES = 16 * MIB
 
 
-def execute(plan: Plan, args: Sequence[Any], backend: str) -> list[Any]:
-    """The outputs of the plan's graph. As in the graph, a PRNG key comes and goes as its words."""
-    graph = plan.graph
+def execute(plan: Plan, args: Sequence[Any], backend: str, complex_outputs: Sequence[int] = ()) -> list[Any]:
+    """The outputs of the plan's graph. As in the graph, a PRNG key comes and goes as its words.
+
+    An argument may be a complex array in place of its pairs. The outputs at the given positions come back as such.
+    """
+    graph, as_complexes = plan.graph, wanted_as_complex(plan, complex_outputs)
     bridge.prepare([step.kernel for step in plan.steps if isinstance(step, Launch)], backend)
     values = {node_id: args[node.position] for node_id, node in enumerate(graph.nodes) if isinstance(node, Input)}
     for call in custom_calls(plan):
         if not isinstance(call, Evaluate):
             with _named([scope for each in call for scope in scopes_of(graph.nodes, each.outputs, each.inputs)]):
-                values |= _launch(call, graph, values, backend)
+                values |= _launch(call, graph, values, backend, as_complexes)
         elif call.node not in values:
             node = graph[call.node]
             with _named(scopes_of(graph.nodes, [call.node], node.operands)):
                 values[call.node] = interpreter.evaluate(node, [values[operand] for operand in node.operands])
-    return [values[output] for output in graph.outputs]
+    outputs = (values[output] for output in graph.outputs)
+    return [as_complex(value) if at in complex_outputs else as_pairs(value) for at, value in enumerate(outputs)]
 
 
 def _named(scopes: Sequence[str]) -> AbstractContextManager[Any]:
@@ -85,7 +91,9 @@ def _place(launches: Sequence[Launch], made: Sequence[int]) -> tuple[Sequence[in
     return given, placed
 
 
-def _launch(launches: Sequence[Launch], graph: Graph, values: Mapping[int, Any], backend: str) -> dict[int, jax.Array]:
+def _launch(
+    launches: Sequence[Launch], graph: Graph, values: Mapping[int, Any], backend: str, as_complexes: Container[int]
+) -> dict[int, jax.Array]:
     """One of several results is declared with an extra axis of extent 1, which costs nothing to remove.
 
     Otherwise a launch that makes all of a loop's carries becomes the root of the loop's body. XLA takes that root
@@ -96,8 +104,13 @@ def _launch(launches: Sequence[Launch], graph: Graph, values: Mapping[int, Any],
     given, placed = _place(launches, made)
 
     operands, outputs = [values[node_id] for node_id in given], [graph[node_id] for node_id in made]
-    shapes = [node.shape for node in outputs]
     updated = {result: operand for operand, result in aliases}
+    # A result that is updated in place must have the type that its operand has.
+    declared = [
+        buffer_type(graph[node_id], is_complex(operands[updated[at]]) if at in updated else node_id in as_complexes)
+        for at, node_id in enumerate(made)
+    ]
+    shapes = [shape for shape, _ in declared]
     # A buffer between two kernels may have 64-bit elements whatever the user's setting, and JAX would narrow it.
     with jax.enable_x64(True):
         if len(outputs) > 1:
@@ -105,6 +118,6 @@ def _launch(launches: Sequence[Launch], graph: Graph, values: Mapping[int, Any],
             shapes[marked] = (1, *shapes[marked])
             if marked in updated:
                 operands[updated[marked]] = lax.reshape(operands[updated[marked]], shapes[marked])
-        types = [jax.ShapeDtypeStruct(shape, node.dtype.numpy) for shape, node in zip(shapes, outputs, strict=True)]
+        types = [jax.ShapeDtypeStruct(shape, dtype) for shape, (_, dtype) in zip(shapes, declared, strict=True)]
         results = bridge.launch_in_turn(placed, operands, types, aliases, backend)
-        return {each: lax.reshape(result, graph[each].shape) for each, result in zip(made, results, strict=True)}
+        return {each: lax.reshape(x, shape) for each, x, (shape, _) in zip(made, results, declared, strict=True)}

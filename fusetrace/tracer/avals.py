@@ -1,4 +1,7 @@
-"""How JAX's abstract values are held in a graph. A PRNG key is its uint32 words, along trailing axes."""
+"""How JAX's abstract values are held in a graph.
+
+A PRNG key is its uint32 words, along trailing axes. A complex number is its two parts, along a last axis.
+"""
 
 from typing import Any
 
@@ -10,6 +13,7 @@ from jax.interpreters import mlir
 from fusetrace.compat import key_implementation
 from fusetrace.ir.dtypes import U32, DType, dtype_of
 from fusetrace.ir.nodes import Shape
+from fusetrace.ir.pairs import as_complex, as_pairs, is_complex
 
 FLOAT0 = DType("float0", 0, "foreign", "float0")
 """The tangent of an integer. It holds no data."""
@@ -25,7 +29,7 @@ def is_key(aval: Any) -> bool:
 def physical_shape(aval: Any) -> Shape:
     if not isinstance(aval, jax.core.ShapedArray):
         return ()
-    words = key_implementation(aval).key_shape if is_key(aval) else ()
+    words = key_implementation(aval).key_shape if is_key(aval) else (2,) if is_complex(aval) else ()
     return tuple(int(extent) for extent in (*aval.shape, *words))
 
 
@@ -34,6 +38,8 @@ def physical_dtype(aval: Any) -> DType:
         return TOKEN if isinstance(aval, AbstractToken) else HANDLE
     if is_key(aval):
         return U32
+    if is_complex(aval):
+        return dtype_of(jnp.finfo(aval.dtype).dtype)
     if jnp.issubdtype(aval.dtype, jax.dtypes.extended):
         return HANDLE
     return FLOAT0 if aval.dtype == jax.dtypes.float0 else dtype_of(aval.dtype)
@@ -46,6 +52,7 @@ def as_physical(value: Any) -> Any:
 
 def as_logical(value: Any, aval: Any) -> Any:
     """A value of a graph, with all that a graph forgets of JAX's type: keys, weakness, sharding and varying axes."""
+    value = as_complex(value) if is_complex(aval) else as_pairs(value)
     return value if jax.typeof(value) == aval else _retype_p.bind(value, aval=aval)
 
 

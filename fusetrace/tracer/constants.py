@@ -10,7 +10,9 @@ import numpy as np
 
 from fusetrace.ir.dtypes import NO_VALUE
 from fusetrace.ir.nodes import Call, Result
+from fusetrace.ir.pairs import as_pairs, is_complex
 from fusetrace.tracer.avals import FLOAT0, is_key, physical_dtype, physical_shape
+from fusetrace.tracer.complex.values import join
 from fusetrace.tracer.describe import describe_array
 
 if TYPE_CHECKING:
@@ -34,6 +36,10 @@ def import_constant(importer: Importer, value: Any, aval: Any) -> int:
     if is_key(aval):
         with jax.ensure_compile_time_eval():
             value = jax.random.key_data(value)
+    if is_complex(aval):
+        value = as_pairs(np.asarray(value).astype(aval.dtype))
+        if value.size and value.tobytes() == value.flat[:2].tobytes() * (value.size // 2):
+            return join(importer.builder, [importer.builder.constant(x, shape[:-1], dtype) for x in value.flat[:2]])
     array = np.zeros(shape, aval.dtype) if dtype == FLOAT0 else np.asarray(value).astype(dtype.numpy, copy=False)
     if dtype.kind != "foreign":
         bits = array.view(f"u{array.itemsize}")

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 
 from fusetrace.ir.dtypes import BOOL, F32, I32, U32
 from fusetrace.ir.ops import OPS
+from fusetrace.tracer.complex import COMPLEX_RULES
 from fusetrace.tracer.opaque import FREE, LIBRARY
 from fusetrace.tracer.rules import FAMILIES, TRANSPARENT_RULES
 
@@ -31,6 +32,12 @@ Each row is one expression in CUDA C. A row that is not a JAX primitive is one t
 
 {ops}
 
+### Complex numbers
+
+These take `complex64` and `complex128`. [numerics.md](numerics.md#complex-numbers) describes their results.
+
+{complex}
+
 ### Other libraries' primitives
 
 A primitive whose lowering is `mlir.lower_fun(function)`, or only hands back its operands, is replaced by that
@@ -54,7 +61,7 @@ XLA runs everything else. It is listed in `fallbacks`, and `fallback="error"` re
 | What | For example |
 | --- | --- |
 | A primitive that is not on this page | `rng_bit_generator`, `rng_uniform`, `select_and_scatter` |
-| Complex numbers, and dtypes of under 4 or of 6 bits | `real`, `conj`, `mul` of `complex64` |
+| Dtypes of under 4 or of 6 bits, and complex numbers with 16-bit parts | `convert_element_type` to `int2` |
 | Keys of a generator other than `threefry2x32` | `random_bits` of an `rbg` key |
 | Mutable references that JAX has not already turned into values | `new_ref`, `get`, `swap` |
 | A combining function that is more than scalar arithmetic | `reduce` by a function that builds an array |
@@ -69,6 +76,7 @@ def coverage_page() -> str:
     return _PAGE.format(
         ours=_table("Family", "Primitives", ours.items()),
         ops=_table("Operands", "Ops", _grouped(dtypes.items())),
+        complex=_names(COMPLEX_RULES),
         free=_table("Treatment", "Primitives", free.items()),
         library=_table("Family", "Primitives", _grouped(LIBRARY.items())),
     )
@@ -81,8 +89,12 @@ def _grouped(pairs: Iterable[tuple[str, str]]) -> Iterable[tuple[str, list[str]]
     return groups.items()
 
 
+def _names(names: Iterable[str]) -> str:
+    return ", ".join(f"`{name}`" for name in sorted(names))
+
+
 def _table(left: str, right: str, rows: Iterable[tuple[str, Iterable[str]]]) -> str:
-    cells = [(title, ", ".join(f"`{name}`" for name in sorted(names))) for title, names in rows]
+    cells = [(title, _names(names)) for title, names in rows]
     return "\n".join(f"| {first} | {second} |" for first, second in [(left, right), ("---", "---"), *cells])
 
 

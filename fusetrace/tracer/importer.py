@@ -10,7 +10,9 @@ from fusetrace.errors import CompileError
 from fusetrace.ir.builder import Builder
 from fusetrace.ir.dtypes import DType
 from fusetrace.ir.nodes import Call, Constant, Graph, Input, Map
+from fusetrace.ir.pairs import is_complex
 from fusetrace.tracer.avals import physical_dtype, physical_shape
+from fusetrace.tracer.complex import COMPLEX_RULES, graph_of_parts
 from fusetrace.tracer.constants import import_constant
 from fusetrace.tracer.describe import Describer
 from fusetrace.tracer.equation import Equation, Inexpressible
@@ -88,23 +90,28 @@ class Importer:
             return inline_lowering(equation)
         if equation.name in TRANSPARENT_RULES:
             return TRANSPARENT_RULES[equation.name](self.builder, equation)
-        if not any(equation.name in known for known in (ARRAY_RULES, LIBRARY, FREE)):
+        eqn = equation.eqn
+        rules = COMPLEX_RULES if any(is_complex(atom.aval) for atom in (*eqn.invars, *eqn.outvars)) else ARRAY_RULES
+        if not any(equation.name in known for known in (rules, LIBRARY, FREE)):
             return inline_lowering(equation)
         results = [(physical_shape(var.aval), physical_dtype(var.aval)) for var in equation.eqn.outvars]
         for dtype in (*(self.builder[operand].dtype for operand in equation.operands), *(d for _, d in results)):
             if dtype.kind == "foreign":
                 raise Inexpressible(f"kernels do not handle {dtype.name} values")
-        if equation.name not in ARRAY_RULES:
+        if equation.name not in rules:
             raise Inexpressible(f"there is no rule for {equation.name}")
         if all(0 in shape for shape, _ in results):
             return [self.builder.constant(0, shape, dtype) for shape, dtype in results]
-        return ARRAY_RULES[equation.name](self.builder, equation)
+        return rules[equation.name](self.builder, equation)
 
     def scalar_graph(self, jaxpr: Any, dtypes: Sequence[DType]) -> Graph:
-        """The graph of a reduction's or a scatter's combining function: scalar inputs, constants and maps."""
+        """The graph of a reduction's or a scatter's combining function: scalar inputs, constants and maps.
+
+        A complex argument or result is two of the graph's, and has two of the `dtypes`.
+        """
         inner = Importer(None)
         inputs = [inner.builder.input((), dtype) for dtype in dtypes]
-        graph = inner.builder.graph(inner.inline(jaxpr, inputs))
+        graph = graph_of_parts(inner, jaxpr, inputs)
         for node in graph.nodes:
             if not isinstance(node, Input | Constant | Map) or node.shape:
                 found = node.primitive if isinstance(node, Call) else "an array"

@@ -112,7 +112,7 @@ def _sliced_access(b: Builder, array: int, scalars: Sequence[int], shape: Shape)
     return Access(shape, coordinates(shape), starts, ())
 
 
-def _read(b: Builder, array: int, access: Access) -> int:
+def read(b: Builder, array: int, access: Access) -> int:
     if not access.moving:
         return b.view(array, access.shape, access.index)
     operands = (array, *access.positions(b))
@@ -121,7 +121,7 @@ def _read(b: Builder, array: int, access: Access) -> int:
     )
 
 
-def _write(
+def write(
     b: Builder, array: int, updates: int, valid: int, access: Access, combiner: Graph | None, unique: bool
 ) -> int:
     return b.add(
@@ -152,15 +152,21 @@ def gather(b: Builder, eq: Equation) -> int:
         numbers.start_indices_batching_dims,
     )
     access = _indexed_access(b, array, indices, eq.shape, len(eq.logical_shape), layout)
-    values = _read(b, array, access)
+    values = read(b, array, access)
     return b.where(access.inside(b), values, b.full_like(values, fill_value)) if fills else values
 
 
 def scatter(b: Builder, eq: Equation) -> int:
-    array, indices, updates = eq.operands
+    array, _, updates = eq.operands
     if b[updates].size == 0:
         return array
-    combiner, numbers = _combiner(eq), eq.params["dimension_numbers"]
+    access, valid, unique = scatter_access(b, eq, array, updates)
+    return write(b, array, updates, valid, access, _combiner(eq), unique)
+
+
+def scatter_access(b: Builder, eq: Equation, array: int, updates: int) -> tuple[Access, int, bool]:
+    """Where a scatter's updates go, which of them are valid, and whether no two go to one element."""
+    indices, numbers = eq.operands[1], eq.params["dimension_numbers"]
     layout = Layout(
         numbers.update_window_dims,
         numbers.inserted_window_dims,
@@ -173,7 +179,7 @@ def scatter(b: Builder, eq: Equation) -> int:
     valid = b.constant(True, access.shape, BOOL) if clips else access.inside(b)
     # Windows with different batch coordinates never meet. Clipping can make distinct indices collide.
     alone = all(extent == 1 or axis in layout.indices_batch_axes for axis, extent in enumerate(b[indices].shape[:-1]))
-    return _write(b, array, updates, valid, access, combiner, alone or (eq.params["unique_indices"] and not clips))
+    return access, valid, alone or (eq.params["unique_indices"] and not clips)
 
 
 def _combiner(eq: Equation) -> Graph | None:
@@ -191,7 +197,7 @@ def _combiner(eq: Equation) -> Graph | None:
 
 def dynamic_slice(b: Builder, eq: Equation) -> int:
     array, *scalars = eq.operands
-    return _read(b, array, _sliced_access(b, array, scalars, eq.shape))
+    return read(b, array, _sliced_access(b, array, scalars, eq.shape))
 
 
 def dynamic_update_slice(b: Builder, eq: Equation) -> int:
@@ -199,7 +205,7 @@ def dynamic_update_slice(b: Builder, eq: Equation) -> int:
     if b[updates].size in (0, b[array].size):
         return updates if b[updates].size else array
     access = _sliced_access(b, array, scalars, b[updates].shape)
-    return _write(b, array, updates, b.constant(True, access.shape, BOOL), access, None, True)
+    return write(b, array, updates, b.constant(True, access.shape, BOOL), access, None, True)
 
 
 RULES: dict[str, Rule] = {

@@ -4,6 +4,7 @@ from typing import Any, Literal
 
 from fusetrace.ir.dtypes import NO_VALUE
 from fusetrace.ir.nodes import Call, Result
+from fusetrace.ir.pairs import complex_positions
 from fusetrace.tracer.avals import FLOAT0, HANDLE, physical_dtype, physical_shape
 from fusetrace.tracer.equation import Equation
 from fusetrace.tracer.rebind import Rebind
@@ -61,6 +62,7 @@ def import_opaque(equation: Equation, reason: str) -> list[int]:
         serial=next(importer.serials),
         effectful=any(map(_is_side_effect, eqn.effects)),
         reason=reason,
+        complex_operands=complex_positions(atom.aval for atom in eqn.invars),
         bind=Rebind.of(eqn, BODY_PARAMS.get(equation.name, ()) if role == "library" else (), importer.wrap_body),
     )
     operands = (importer.builder.add(call),)

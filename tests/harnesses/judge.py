@@ -25,7 +25,6 @@ class Outcome:
     """The first that applies of "fallback", "library" and "compiled"."""
     kernels: int = 0
     fallbacks: tuple[str, ...] = ()
-    complex: bool = False
     complaint: str = ""
 
 
@@ -67,10 +66,8 @@ def _outcome(case, jitted, args, results, expected):
         complaint = Oracle(case.fn, args).objection(results) or ""
         verdict = "mismatch" if complaint else "accurate"
     route = "fallback" if lowered.fallbacks else "library" if lowered.library_calls else "compiled"
-    dtypes = [jax.typeof(leaf).dtype for leaf in jax.tree.leaves((args, expected))]
-    is_complex = any(jnp.issubdtype(dtype, jnp.complexfloating) for dtype in dtypes)
     fallbacks = tuple(sorted(set(lowered.fallbacks)))
-    return Outcome(case.name, case.group, verdict, route, len(lowered.kernels), fallbacks, is_complex, complaint)
+    return Outcome(case.name, case.group, verdict, route, len(lowered.kernels), fallbacks, complaint)
 
 
 def _fingerprint(tree):

@@ -5,13 +5,13 @@ import collections
 from tests.harnesses.judge import FAILING, PASSING
 
 MOST_GROUPS_WITH_FALLBACK = 0.02
-"""The share of the groups, among real dtypes, that a full run must stay below."""
+"""The share of the groups that a full run must stay below."""
 
 
 def groups_with_fallback(outcomes):
-    """Among real dtypes: the groups that contain a fallback, and all groups."""
-    real = [outcome for outcome in outcomes if outcome.route and not outcome.complex]
-    return sorted({outcome.group for outcome in real if outcome.fallbacks}), {outcome.group for outcome in real}
+    """The groups that contain a fallback, and all groups."""
+    ran = [outcome for outcome in outcomes if outcome.route]
+    return sorted({outcome.group for outcome in ran if outcome.fallbacks}), {outcome.group for outcome in ran}
 
 
 def report(outcomes):
@@ -28,7 +28,6 @@ def report(outcomes):
         "  with no kernel left to run": sum(not outcome.kernels for outcome in compiled),
         "matched, with a library call": sum(outcome.route == "library" for outcome in matched),
         "matched, with a fallback": len(fallen),
-        "  of a real dtype": sum(not outcome.complex for outcome in fallen),
         "refused by JAX itself": verdicts["refused"],
         "failed": sum(verdicts[verdict] for verdict in FAILING),
     }
@@ -36,7 +35,7 @@ def report(outcomes):
     with_fallback, groups = groups_with_fallback(outcomes)
     if groups:
         lines.append(
-            f"Among real dtypes, {len(with_fallback)} of {len(groups)} groups ({len(with_fallback) / len(groups):.1%}) "
+            f"{len(with_fallback)} of {len(groups)} groups ({len(with_fallback) / len(groups):.1%}) "
             f"contain a fallback: {', '.join(with_fallback) or 'none'}"
         )
     return "\n".join(lines)

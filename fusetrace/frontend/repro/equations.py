@@ -66,7 +66,7 @@ class Writer:
         def read(atom: Any) -> str:
             if not isinstance(atom, Literal):
                 return names[atom]
-            if physical_shape(atom.aval):
+            if is_key(atom.aval) or cast(Any, atom.aval).shape:
                 return self._constant(atom.val, atom.aval)
             return expressions.scalar(atom.val, cast(Any, atom.aval).dtype)
 
@@ -79,7 +79,7 @@ class Writer:
         return [read(atom) for atom in jaxpr.outvars]
 
     def _variable(self, aval: Any) -> str:
-        self.has_64_bits |= physical_dtype(aval).name in ("float64", "int64", "uint64", "complex128")
+        self.has_64_bits |= physical_dtype(aval).name in ("float64", "int64", "uint64")
         return f"v{next(self._numbers)}"
 
     def _constant(self, value: Any, aval: Any) -> str:

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from fusetrace.compat import key_implementation
+from fusetrace.ir.pairs import is_complex
 from fusetrace.tracer.avals import FLOAT0, HANDLE, TOKEN, is_key, physical_dtype, physical_shape
 
 _PUBLIC_MODULES = (
@@ -108,7 +109,13 @@ def _number(value: float) -> str:
 
 
 def physical_type(aval: Any) -> str:
-    return f"jax.ShapeDtypeStruct({physical_shape(aval)}, {physical_dtype(aval).name!a})"
+    return f"jax.ShapeDtypeStruct({_shape_and_dtype(aval)})"
+
+
+def _shape_and_dtype(aval: Any) -> str:
+    """A key is given as its words, and a complex number as itself."""
+    shape, dtype = (aval.shape, aval.dtype) if is_complex(aval) else (physical_shape(aval), physical_dtype(aval))
+    return f"{shape}, {dtype.name!a}"
 
 
 def holds_numbers(aval: Any) -> bool:
@@ -128,7 +135,7 @@ def made_up(aval: Any, seed: int, strides: tuple[int, ...] | None = None) -> str
             kind, "None"
         )
     options = ", values='positive'" * ("int" in kind.name) + f", seed={seed}" + f", strides={strides}" * bool(strides)
-    return logical(f"RandomArray({physical_shape(aval)}, {kind.name!a}{options}).make()", aval)
+    return logical(f"RandomArray({_shape_and_dtype(aval)}{options}).make()", aval)
 
 
 def comment(text: str) -> str:

@@ -24,6 +24,7 @@ from fusetrace.ir.nodes import (
     View,
     coordinates,
 )
+from fusetrace.tracer.complex import values
 from fusetrace.tracer.reductions import plain_monoid
 
 
@@ -60,6 +61,8 @@ class _Localiser:
         self.values: dict[int, int] = {}
         self.borrowed: list[int] = []
         self._computed: dict[tuple[int, Splits, bool], int] = {}
+        self._part_of: dict[int, tuple[int, int]] = {}
+        """For each part of an observed complex node, that node and which part it is. Later nodes read the parts."""
 
     def define(self, node_id: int) -> None:
         """Gives an observed node its value."""
@@ -69,12 +72,19 @@ class _Localiser:
                 self.values[node_id] = self._compute(node_id, self.observed[node_id], may_gather=True)
             except CrossesShards:
                 self.borrowed.append(node_id)
+        if node_id not in self.constants and not any(self.observed[node_id][-1:]):
+            for number, part in enumerate(values.joined_parts(self.graph, node_id) or ()):
+                if part not in self.constants:
+                    self._part_of.setdefault(part, (node_id, number))
 
     def _shard(self, node_id: int, splits: Splits, may_gather: bool = False) -> int:
         """The local node that holds this device's shard of a node, split this way."""
         if node_id in self.observed and node_id not in self.constants:
             shape = self.graph[node_id].shape
             return self.builder.resplit(self.values[node_id], shape, self.observed[node_id], splits, may_gather)
+        if node_id in self._part_of:
+            pairs, number = self._part_of[node_id]
+            return values.split(self.builder, self._shard(pairs, (*splits, WHOLE), may_gather))[number]
         key = (node_id, splits, may_gather)
         if key not in self._computed:
             self._computed[key] = self._compute(*key)
@@ -158,5 +168,9 @@ class _Localiser:
             return None
         if node_id in self.observed:
             return self.observed[node_id]
+        if node_id in self._part_of:
+            return self.observed[self._part_of[node_id][0]][:-1]
+        if isinstance(node, View) and node.index[:-1] == coordinates(node.shape) and node.operands[0] in self.observed:
+            return self.observed[node.operands[0]][:-1]  # One part of complex numbers that are in memory.
         upstream = map(self._splits_upstream, node.operands if isinstance(node, Map) else ())
         return next(filter(None, upstream), None)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
+import numpy as np
 from jax.experimental.custom_partitioning import ArrayMapping, SdyShardingRule, custom_partitioning
 
 from fusetrace.compat import Jaxpr
@@ -21,8 +22,9 @@ from fusetrace.frontend.failures import execute_or_blame, failures_as_compile_er
 from fusetrace.frontend.options import Options
 from fusetrace.frontend.sharding.localise import localise
 from fusetrace.frontend.sharding.movement import DEVICE_AXIS
-from fusetrace.frontend.sharding.splits import splits_of
+from fusetrace.frontend.sharding.splits import WHOLE, splits_of
 from fusetrace.ir.nodes import Concat, Constant, Graph, Input, Pad, View
+from fusetrace.ir.pairs import complex_positions, is_complex
 from fusetrace.ir.target import Target
 from fusetrace.tracer.avals import as_logical
 
@@ -54,8 +56,8 @@ class Region:
         op = custom_partitioning(lambda *values: self._outputs_among(values))
         # Shardings flow between each output and XLA's value for it, and nowhere else.
         axes = [
-            ArrayMapping(*(f"n{node_id}_{axis}" for axis in range(len(self.graph[node_id].shape))))
-            for node_id in self.observed
+            ArrayMapping(*(f"n{node_id}_{axis}" for axis in range(np.ndim(value))))
+            for node_id, value in zip(self.observed, xla_values, strict=True)
         ]
         rule = SdyShardingRule(tuple(axes), self._outputs_among(axes))
         op.def_partition(self._partition, decode_shardings=False, sharding_rule=rule)
@@ -90,8 +92,9 @@ class Region:
     def _run_shards(self, shardings: Sequence[Any], shards: Sequence[Any]) -> tuple[Any, ...]:
         placement = self.placement
         observed = {
-            node_id: splits_of(sharding, len(self.graph[node_id].shape), placement.devices)
-            for node_id, sharding in zip(self.observed, shardings, strict=True)
+            # The two parts of a complex number are always on one device.
+            node_id: splits_of(sharding, shard.ndim, placement.devices) + (WHOLE,) * is_complex(shard)
+            for node_id, sharding, shard in zip(self.observed, shardings, shards, strict=True)
         }
         local = localise(self.graph, observed, self.constants)
         only_moves = _nodes_that_only_move_data(self.graph)
@@ -100,7 +103,7 @@ class Region:
                 what = describe(self.observed[node_id], self.graph[node_id].source)
                 report_fallback(what, "it reads across the shards of a sharded array", placement.options)
         plan = plan_of(compile_graph(local.graph, placement.options, placement.target))
-        return tuple(execute_or_blame(plan, shards, placement.backend))
+        return tuple(execute_or_blame(plan, shards, placement.backend, complex_positions(self._outputs_among(shards))))
 
 
 def _nodes_that_only_move_data(graph: Graph) -> set[int]:
