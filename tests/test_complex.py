@@ -173,6 +173,32 @@ def test_xla_converts_no_buffer(fn):
     assert re.findall(r"stablehlo\.(?:real|imag|complex)\b", text) == []
 
 
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x, z: jnp.einsum("bik,kbj->bij", x, z),
+        lambda x, z: jnp.einsum("kbj,bik->bji", z * 2, x.astype(z.dtype).conj()),
+        lambda x, z: jnp.einsum("bik,kbj->bij", jnp.exp(1j * x), z * z).real,
+        lambda x, z: jnp.tensordot(z * z, x * (1 + 2j), ((1, 0), (0, 2))).real,
+    ],
+    ids=["real by complex", "complex by real", "real part", "real part, two axes"],
+)
+def test_half_of_a_complex_product_is_a_real_product(fn):
+    args = normal(2, 12, 7).real.copy(), normal(7, 2, 3, seed=1)
+    with jax.default_matmul_precision("highest"):
+        assert_agrees(fn, *args)
+    assert not re.search(r"dot_general.*complex", ft.jit(fn).lower(*args).as_text())
+
+
+def test_both_parts_of_a_product_may_be_read():
+    def fn(z):
+        product = (z * z) @ (z * 2).T
+        return product.real, product.imag
+
+    with jax.default_matmul_precision("highest"):
+        assert_agrees(fn, normal(6, 5))
+
+
 def test_parts_are_interleaved_only_in_memory():
     z = jax.ShapeDtypeStruct((512, 1024), np.complex64)
     low = ft.jit(lambda z, w: (z * w.conj()) / jnp.linalg.norm(z, axis=1, keepdims=True)).lower(z, z, target="sm_90")

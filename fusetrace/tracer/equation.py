@@ -26,6 +26,8 @@ class Equation:
     importer: Importer
     eqn: Any
     operands: tuple[int, ...]
+    jaxpr: Any = None
+    """The one that holds the equation."""
 
     @property
     def name(self) -> str:

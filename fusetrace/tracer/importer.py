@@ -59,7 +59,7 @@ class Importer:
         enclosing = self.builder.source
         for eqn in jaxpr.eqns:
             self.builder.source = self._sources.within(eqn, enclosing)
-            results = self._equation(Equation(self, eqn, tuple(map(read, eqn.invars))))
+            results = self._equation(Equation(self, eqn, tuple(map(read, eqn.invars)), jaxpr))
             ids.update(zip(eqn.outvars, results, strict=True))
         self.builder.source = enclosing
         return [read(atom) for atom in jaxpr.outvars]

@@ -10,7 +10,7 @@ from jax.extend.core import Var
 
 from fusetrace.ir.builder import Builder
 from fusetrace.ir.pairs import is_complex
-from fusetrace.tracer.complex import arithmetic, exponentials, folds, inverses, scatters
+from fusetrace.tracer.complex import arithmetic, exponentials, folds, inverses, products, scatters
 from fusetrace.tracer.complex.values import Complex, Real, from_nodes, join, joined_parts, split
 from fusetrace.tracer.elementwise import stretch
 from fusetrace.tracer.equation import Equation, Rule
@@ -164,6 +164,7 @@ RULES: dict[str, Rule] = {
     **dict.fromkeys(("reduce", "reduce_window"), _general_fold),
     **folds.RULES,
     "convert_element_type": _convert,
+    "dot_general": products.dot_general,
     "integer_pow": _integer_pow,
     "iota": _iota,
 }
