@@ -12,6 +12,7 @@ import io
 import itertools
 import multiprocessing
 import os
+import re
 import subprocess
 import sys
 import types
@@ -184,7 +185,8 @@ class Gpu:
 @contextlib.contextmanager
 def xla_as_on(ordinals):
     """XLA's own calls on the CPU reach the GPU's handler, with a context and a stream that the test may change."""
-    register, state = ffi.register, types.SimpleNamespace(ordinal=ordinals[0], stream=STREAM)
+    register, state = ffi.register, types.SimpleNamespace(ordinal=ordinals[0], stream=STREAM, traits={})
+    state.handlers = handlers = []
 
     @ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)
     def give_stream(arguments):
@@ -193,7 +195,7 @@ def xla_as_on(ordinals):
     api = ffi._Api(stream_get=ctypes.cast(give_stream, dict(ffi._Api._fields_)["stream_get"]))
 
     def register_on_cpu(target, platform, function):
-        assert (target, platform) == ("fusetrace_cuda", "CUDA")
+        assert platform == "CUDA"
         handle = ctypes.cast(function, type(give_stream))
 
         @type(give_stream)
@@ -202,9 +204,12 @@ def xla_as_on(ordinals):
             if state.stream and not frame.extension_start:
                 api.error_create, frame.api = frame.api[0].error_create, ctypes.pointer(api)
             with current(state.ordinal):
-                return handle(ctypes.addressof(frame))
+                error = handle(ctypes.addressof(frame))
+            if frame.extension_start:
+                state.traits[target] = frame.extension_start[0].metadata[0].traits
+            return error
 
-        state.handler = in_context
+        handlers.append(in_context)
         register(target, "cpu", in_context)
 
     with (
@@ -255,6 +260,39 @@ def launch_through_xla(ordinals, has_compiler):
 def test_xla_launches_skip_python_if_there_is_a_compiler(fake_driver, ordinals, has_compiler):
     with process_with(fake_driver) as run:
         run(launch_through_xla, ordinals, has_compiler)
+
+
+def let_xla_capture_only_the_launches_of_loops(has_compiler):
+    def add_one(x):
+        return apply(ADD_ONE, x)
+
+    def targets(f):
+        return sorted(re.findall(r"custom_call @fusetrace_(\w+)", jax.jit(f).lower(np.ones(8, np.float32)).as_text()))
+
+    def scan(body):
+        return lambda x: jax.lax.scan(lambda x, _: (body(x), None), x, length=100)[0]
+
+    jax.interpreters.mlir.register_lowering(
+        call_p, functools.partial(lowering.lower_call, platform="cuda"), platform="cpu"
+    )
+    with xla_as_on((H100,)) as xla, mock.patch.dict(os.environ, {} if has_compiler else {"PATH": ""}):
+        assert jax.jit(lambda x: add_one(scan(add_one)(x)))(np.float32(5)) == 106
+        assert xla.traits == {"fusetrace_cuda": 0, "fusetrace_cuda_capturable": ffi._COMMAND_BUFFER_COMPATIBLE}
+
+        variable(ctypes.c_void_p, "run_kernel").value = 1  # Any kernel loads now. None is launched.
+        sin, cos = jax.numpy.sin, jax.numpy.cos
+        assert targets(ft.jit(sin)) == ["cuda"]
+        assert targets(lambda x: ft.jit(cos)(scan(ft.jit(sin))(x))) == ["cuda", "cuda_capturable"]
+        assert targets(lambda x: jax.lax.while_loop(lambda x: x[0] < 3, ft.jit(cos), x)) == ["cuda_capturable"]
+        # The sort keeps the body from being folded into one kernel with its loop.
+        inside = targets(ft.jit(lambda x: cos(scan(lambda x: sin(jax.numpy.sort(x)))(x))))
+        assert set(inside) == {"cuda", "cuda_capturable"}
+
+
+@pytest.mark.parametrize("has_compiler", [True, False])
+def test_xla_captures_only_the_launches_of_loops(fake_driver, has_compiler):
+    with process_with(fake_driver) as run:
+        run(let_xla_capture_only_the_launches_of_loops, has_compiler)
 
 
 def launch_calls_whose_keys_collide():

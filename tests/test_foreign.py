@@ -479,8 +479,26 @@ def test_torch_can_capture_a_warm_call_in_a_graph(torch):
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         y = f(x, 2.0)
     x.fill_(3)
+    jax.clear_caches()
+    gc.collect()
+    jit(lambda x: x - 7 * BASE[0, 0])(x)  # This constant would get the graph's memory, if that had been freed.
     graph.replay()
     np.testing.assert_array_equal(y.cpu(), 64 * (6 + BASE[0, 0]))
+
+
+@pytest.mark.gpu
+def test_threads_with_their_own_default_streams_drop_xlas_results():
+    cupy = pytest.importorskip("cupy")
+    f = ft.jit(lambda x: (x @ x) * 2)
+
+    def work(number):
+        with cupy.cuda.Stream.ptds:
+            x = cupy.full((512, 512), number, np.float32)
+            totals = [f(x).max() for _ in range(20)]
+            return {float(total) for total in totals}
+
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(work, range(4))) == [{1024.0 * number**2} for number in range(4)]
 
 
 @pytest.mark.gpu

@@ -91,7 +91,6 @@ def test_a_launch_runs_in_a_loop_and_under_vmap():
 
 
 def test_a_chain_of_launches_follows_new_buffers():
-    # On a GPU, this is long enough for XLA to capture it into a CUDA graph.
     @jax.jit
     def chain(x):
         for _ in range(12):

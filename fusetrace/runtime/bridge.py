@@ -6,6 +6,7 @@ made by another process, runs the right ones. Kernels are compiled and loaded wh
 
 import atexit
 import threading
+import traceback
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -30,6 +31,9 @@ _Loaded = tuple[Any, Positions, Positions]
 _loaded: dict[int, CudaKernel | EmulatedKernel] = {}
 _runners: dict[int, Callable[[int], None]] = {}
 """Neither is ever emptied, since XLA does not say when the last executable that uses a kernel is gone."""
+
+_EMULATED, _ON_A_STREAM, _CAPTURABLE = "fusetrace_emulator", "fusetrace_cuda", "fusetrace_cuda_capturable"
+"""The custom calls' targets. XLA may capture calls of the last into its CUDA graphs."""
 
 _registered: set[Backend] = set()
 _registration_lock = threading.Lock()
@@ -98,7 +102,23 @@ def _resolve(backend: str) -> tuple[Backend, tuple[int, ...]]:
 
 
 def _target_name(backend: Backend) -> str:
-    return f"fusetrace_{backend}"
+    """Only the launches of a loop's body go into CUDA graphs.
+
+    A graph holds its buffers' addresses. Those stay the same for all the trips of a loop, so a graph is the cheapest
+    way to repeat its body. Between calls they move, and updating a launch in a graph costs more than making it.
+    """
+    if backend == "emulator":
+        return _EMULATED
+    return _CAPTURABLE if _is_in_a_loop() else _ON_A_STREAM
+
+
+def _is_in_a_loop() -> bool:
+    """Whether JAX is tracing or lowering the body of a `scan` or a `while`: a plan's, or one around the function.
+
+    JAX has no way to ask, but it does both from inside the module that defines its loops.
+    """
+    modules = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(None))
+    return jax.lax.while_loop.__module__ in modules
 
 
 def _key(kernel: Kernel, backend: Backend) -> int:
@@ -132,11 +152,13 @@ def _load(key: int, kernel: Kernel, backend: Backend, gpus: Sequence[int]) -> No
 
 
 def _register(backend: Backend) -> None:
-    handler = ffi.handler(_dispatch, capturable=backend == "cuda")
+    handler = ffi.handler(_dispatch, capturable=False)
     if backend == "cuda":
-        ffi.register(_target_name(backend), "CUDA", shortcut.in_front_of(handler))
+        on_a_stream, capturable = shortcut.in_front_of(handler, ffi.handler(_dispatch, capturable=True))
+        ffi.register(_ON_A_STREAM, "CUDA", on_a_stream)
+        ffi.register(_CAPTURABLE, "CUDA", capturable)
     else:
-        ffi.register(_target_name(backend), "cpu", handler)
+        ffi.register(_EMULATED, "cpu", handler)
         atexit.register(_wait_for_cpu_devices)
 
 

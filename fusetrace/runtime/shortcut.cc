@@ -1,4 +1,4 @@
-// An XLA handler that makes the launches of the calls that it knows, and passes every other call on to Python's.
+// XLA handlers that make the launches of the calls that they know, and pass every other call on to Python's.
 // shortcut.py mirrors the structures.
 
 #include <xla/ffi/api/c_api.h>
@@ -27,7 +27,7 @@ struct Links {
   int (*launch_kernel)(void* function, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned block_x,
                        unsigned block_y, unsigned block_z, unsigned shared_bytes, void* stream, void** parameters,
                        void** extra);
-  XLA_FFI_Handler* in_python;
+  XLA_FFI_Handler *in_python, *capturable_in_python;
   XLA_FFI_Error* (*report_failure)(XLA_FFI_CallFrame* frame, const char* name, int status);
 };
 
@@ -62,6 +62,18 @@ int enqueue(const Launch& launch, const XLA_FFI_CallFrame* frame, void* stream) 
                              stream, parameters, nullptr);
 }
 
+XLA_FFI_Error* handle(XLA_FFI_CallFrame* frame, XLA_FFI_Handler* in_python) {
+  const Call* call = find(frame);
+  if (!call) return in_python(frame);
+  XLA_FFI_Stream_Get_Args query = {XLA_FFI_Stream_Get_Args_STRUCT_SIZE, nullptr, frame->ctx, nullptr};
+  if (XLA_FFI_Error* error = frame->api->XLA_FFI_Stream_Get(&query)) return error;
+  for (unsigned i = 0; i < call->launch_count; ++i) {
+    const Launch& launch = call->launches[i];
+    if (int status = enqueue(launch, frame, query.stream)) return links.report_failure(frame, launch.name, status);
+  }
+  return nullptr;
+}
+
 }  // namespace
 
 extern "C" {
@@ -75,16 +87,8 @@ void fusetrace_add(Call* call) {
   __atomic_store_n(bucket, call, __ATOMIC_RELEASE);
 }
 
-XLA_FFI_Error* fusetrace_handle(XLA_FFI_CallFrame* frame) {
-  const Call* call = find(frame);
-  if (!call) return links.in_python(frame);
-  XLA_FFI_Stream_Get_Args query = {XLA_FFI_Stream_Get_Args_STRUCT_SIZE, nullptr, frame->ctx, nullptr};
-  if (XLA_FFI_Error* error = frame->api->XLA_FFI_Stream_Get(&query)) return error;
-  for (unsigned i = 0; i < call->launch_count; ++i) {
-    const Launch& launch = call->launches[i];
-    if (int status = enqueue(launch, frame, query.stream)) return links.report_failure(frame, launch.name, status);
-  }
-  return nullptr;
-}
+// These differ only in what their Python handlers tell XLA when it asks whether it may capture their calls.
+XLA_FFI_Error* fusetrace_handle(XLA_FFI_CallFrame* frame) { return handle(frame, links.in_python); }
+XLA_FFI_Error* fusetrace_handle_capturable(XLA_FFI_CallFrame* frame) { return handle(frame, links.capturable_in_python); }
 
 }  // extern "C"

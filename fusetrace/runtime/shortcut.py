@@ -44,7 +44,10 @@ class _Call(Structure):
 
 
 class _Links(Structure):
-    _fields_ = tuple((name, c_void_p) for name in ("current_context", "launch_kernel", "in_python", "report_failure"))
+    _fields_ = tuple(
+        (name, c_void_p)
+        for name in ("current_context", "launch_kernel", "in_python", "capturable_in_python", "report_failure")
+    )
 
 
 _calls: dict[tuple[int, int], _Call] = {}
@@ -60,14 +63,15 @@ def load() -> ctypes.CDLL:
     return gxx.load(code, os.RTLD_LOCAL, _SOURCE.name)
 
 
-def in_front_of(in_python: Any) -> Any:
-    """The handler to give XLA: one that leaves to `in_python` what `add` was not told of. Needs the driver."""
+def in_front_of(in_python: Any, capturable_in_python: Any) -> tuple[Any, Any]:
+    """The handlers to give XLA for these two, which get only the calls that `add` was not told of. Needs the driver."""
     if (library := _library()) is None:
-        return in_python
+        return in_python, capturable_in_python
     cuda = ctypes.CDLL("libcuda.so.1")  # The one that cuda-bindings has loaded.
-    functions = (cuda.cuCtxGetCurrent, cuda.cuLaunchKernel, in_python, ffi.callback(_report_failure, c_char_p, c_int))
+    report_failure = ffi.callback(_report_failure, c_char_p, c_int)
+    functions = (cuda.cuCtxGetCurrent, cuda.cuLaunchKernel, in_python, capturable_in_python, report_failure)
     library.fusetrace_link(ctypes.byref(_Links(*(ctypes.cast(function, c_void_p) for function in functions))))
-    return library.fusetrace_handle
+    return library.fusetrace_handle, library.fusetrace_handle_capturable
 
 
 def add(key: int, ordinal: int, kernels: Sequence[tuple[driver.CudaKernel, Sequence[int]]]) -> None:
