@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
+import copy
 import functools
 import importlib
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-from jax._src import checkify, core, dispatch, source_info_util, util
-from jax._src.interpreters import ad, batching, mlir
+from jax._src import checkify, config, core, dispatch, source_info_util, util
+from jax._src.interpreters import ad, batching, mlir, remat
 from jax._src.interpreters import partial_eval as pe
 from jax._src.lax import special
 from jax._src.random import core as random_core
 from jax._src.random import prng
 from jax._src.state import discharge
+from jax.experimental.key_reuse import _core as key_reuse
 from jax.extend import core as extend_core
 
 Jaxpr = Any
@@ -127,9 +131,73 @@ def static_arguments(jitted: Any) -> tuple[tuple[int, ...], tuple[str, ...]]:
     return jitted._jit_info.static_argnums, jitted._jit_info.static_argnames
 
 
-def cache_while_alive(function: Callable[..., Any], size: int) -> Callable[..., Any]:
-    """An LRU cache that holds its first argument weakly, is keyed by JAX's settings too, and obeys `clear_caches`."""
-    return util.weakref_lru_cache(function, maxsize=size)
+def function_name(fn: Callable[..., Any]) -> str:
+    """The name that `jax.jit` gives to a callable."""
+    return util.fun_name(fn)
+
+
+def is_eager() -> bool:
+    """Whether operations run at once, with no trace or transformation in progress."""
+    return core.trace_state_clean()
+
+
+def is_making_jaxpr() -> bool:
+    """Whether operations go straight into a jaxpr, as they do in a function that `jax.jit` traces."""
+    return isinstance(core.trace_ctx.trace, pe.DynamicJaxprTrace)
+
+
+def in_pallas_kernel() -> bool:
+    """Whether the body of a Pallas kernel is being traced."""
+    if (pallas := sys.modules.get("jax._src.pallas.core")) is None:
+        return False
+    if JAX_VERSION < (0, 12):
+        return pallas._pallas_tracing_env.grid_context is not None
+    return pallas._grid_context.value is not None
+
+
+def with_current_settings(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """`fn`, to run later under the mesh and the values of JAX's flags that hold now, such as `jax_enable_x64`."""
+    flags, mesh = list(config.config_states.values()), jax.sharding.get_abstract_mesh()
+    values = [flag.value for flag in flags]
+
+    def run(*args: Any) -> Any:
+        with contextlib.ExitStack() as stack:
+            for flag, value in zip(flags, values, strict=True):
+                if flag.value is not value:
+                    stack.callback(flag.set_local, flag.swap_local(value))
+            if jax.sharding.get_abstract_mesh() != mesh:
+                stack.enter_context(jax.sharding.use_abstract_mesh(mesh))
+            return fn(*args)
+
+    return run
+
+
+def fields_of(stage_class: Any) -> Sequence[str]:
+    """The names of what a `Traced`, a `Lowered` or a `Compiled` of `jax.stages` holds."""
+    return [*stage_class.__slots__, *(["_call"] if stage_class is jax.stages.Compiled else [])]
+
+
+def copy_stage(stage: Any, subclass_instance: Any) -> None:
+    for name in fields_of(type(stage)):
+        setattr(subclass_instance, name, getattr(stage, name))
+
+
+def with_jaxpr(traced: jax.stages.Traced, jaxpr: Jaxpr) -> jax.stages.Traced:
+    """A traced function with another jaxpr of the same type."""
+    changed = copy.copy(traced)
+    changed._params, changed._lojax = {**traced._params, "jaxpr": jaxpr}, None
+    return changed
+
+
+def jvp_of(jaxpr: Jaxpr) -> Jaxpr:
+    """The forward derivative of an open jaxpr with respect to all of its floating-point inputs."""
+    perturbed = [var.aval.to_tangent_aval().dtype != jax.dtypes.float0 for var in jaxpr.invars]
+    return ad.jvp_jaxpr(close_jaxpr(jaxpr), perturbed, False)[0]
+
+
+def cache_while_alive(function: Callable[..., Any], size: int, by_settings: bool = True) -> Callable[..., Any]:
+    """An LRU cache that holds its first argument weakly and obeys `clear_caches`. JAX's settings may be in its key."""
+    return util.weakref_lru_cache(function, maxsize=size, trace_context_in_key=by_settings)
 
 
 def uses_shardy() -> bool:
@@ -161,6 +229,36 @@ def register_checkify_rule(primitive: core.Primitive, stage: Callable[..., Any])
     checkify.error_checks[primitive] = rule
 
 
+def wrap_jaxpr_rules(primitive: core.Primitive, wrap: Callable[[Any], Any]) -> None:
+    """Decorate those of a call primitive's rules that JAX applies to an equation, without binding it."""
+    tables: list[dict[Any, Any]] = [
+        pe.dce_rules,
+        pe.partial_eval_jaxpr_custom_rules,
+        ad.fancy_transposes,
+        core.custom_typechecks,
+    ]
+    for table in tables:
+        table[primitive] = wrap(table[primitive])
+
+
+def register_key_reuse_rule(primitive: core.Primitive) -> None:
+    """Have `jax_debug_key_reuse` look inside a call primitive."""
+    key_reuse.key_reuse_signatures[primitive] = key_reuse.dynamic_key_reuse_signature(
+        lambda eqn: key_reuse.jaxpr_type_signature(open_jaxpr(eqn.params["call_jaxpr"])[0])
+    )
+
+
+def register_sparsify_rule(primitive: core.Primitive) -> None:
+    """Have `sparsify` inline a call primitive, if the program has imported it. It is slow to import and needs SciPy."""
+    if (sparse := sys.modules.get("jax.experimental.sparse.transform")) is None:
+        return
+
+    def inline(environment: Any, *operands: Any, call_jaxpr: Jaxpr, **_: Any) -> Any:
+        return sparse.eval_sparse(call_jaxpr.jaxpr, call_jaxpr.consts, operands, environment)
+
+    sparse.sparse_rules_bcoo[primitive] = sparse.sparse_rules_bcsr[primitive] = inline
+
+
 def register_call_rules(primitive: core.Primitive) -> None:
     """Make `primitive(*args, call_jaxpr=closed, **params)` a call that every transformation passes through.
 
@@ -170,7 +268,6 @@ def register_call_rules(primitive: core.Primitive) -> None:
         getattr(extend_core, "register_call_primitive_rules")(primitive)  # noqa: B009 - 0.10 has no such name
         return
     primitive.multiple_results = True
-    primitive.def_impl(lambda *args, call_jaxpr, **_: core.jaxpr_as_fun(call_jaxpr)(*args))
     primitive.def_effectful_abstract_eval(
         lambda *_, call_jaxpr, **__: (call_jaxpr.out_avals, core.positional_effects(call_jaxpr))
     )
@@ -181,7 +278,11 @@ def register_call_rules(primitive: core.Primitive) -> None:
     batching.fancy_primitive_batchers[primitive] = rules.batch
     pe.custom_partial_eval_rules[primitive] = rules.partial_eval
     discharge.register_discharge_rule(primitive)(rules.discharge)
-    tables: list[dict[Any, Any]] = [core.custom_typechecks, pe.partial_eval_jaxpr_custom_rules, pe.dce_rules]
+    primitive.to_lojax = rules.to_lojax  # type: ignore[method-assign]
+    pe.custom_staging_rules[primitive] = rules.stage
+    remat.rules[primitive] = rules.remat
+    core.custom_typechecks[primitive] = rules.typecheck
+    tables: list[dict[Any, Any]] = [pe.partial_eval_jaxpr_custom_rules, pe.dce_rules]
     for table in tables:
         table[primitive] = table[core.closed_call_p]
 
@@ -192,6 +293,35 @@ class _CallRules:
     def __init__(self, primitive: core.Primitive) -> None:
         self.primitive = primitive
         self.bind: Callable[..., Any] = primitive.bind
+
+    def typecheck(self, context: Any, *atoms: Any, call_jaxpr: Jaxpr, **_: Any) -> Any:
+        return core._check_call(context, self.primitive, atoms, {"call_jaxpr": call_jaxpr.jaxpr})
+
+    def stage(self, trace: Any, source_info: Any, *args: Any, **params: Any) -> Any:
+        """A mutable hijax value, such as a `Box`, leaves the call with the type that the body gave it."""
+        results = trace.default_process_primitive(self.primitive, args, params, source_info=source_info)
+        for var, arg in zip(params["call_jaxpr"].jaxpr.invars, args, strict=True):
+            if var.initial_qdd:
+                arg.aval_mutable_qdd.mutable_qdd.update(var.final_qdd)
+        return results
+
+    def to_lojax(self, *args: Any, call_jaxpr: Jaxpr, **params: Any) -> list[Any]:
+        """The same call with its hijax primitives expanded, and with arrays in place of its hijax values."""
+        types = zip(call_jaxpr.in_aval_qdds, args, strict=True)
+        arrays = [aval.read_loval_in(arg) if aval.has_qdd else aval.lower_val(arg) for aval, arg in types]
+        array_types = [[jax.typeof(array) for array in each] for each in arrays]
+        expanded, result_types = pe.lower_jaxpr(call_jaxpr, jax._src.tree_util.FlatTree.flatten((array_types, {})))
+        flat = self.bind(*(array for each in arrays for array in each), call_jaxpr=expanded, **params)
+        mutations, results = result_types.update(flat).unpack()
+        for aval, arg, mutation in zip(call_jaxpr.final_aval_qdds, args, mutations.unpack(), strict=True):
+            if aval.has_qdd:
+                aval.aval.update_from_loval2(aval.qdd, arg, mutation)
+        return [aval.raise_val2(each) for aval, each in zip(call_jaxpr.out_avals, results.unpack(), strict=True)]
+
+    def remat(self, policy: Any, *args: Any, call_jaxpr: Jaxpr, **params: Any) -> Any:
+        forward, again, _ = remat.remat_jaxpr(call_jaxpr, policy)
+        results, count = self.bind(*args, call_jaxpr=forward, **params), len(call_jaxpr.out_avals)
+        return results[:count], functools.partial(self.bind, *results[count:], call_jaxpr=again, **params)
 
     def jvp(self, primals: Sequence[Any], tangents: Sequence[Any], *, call_jaxpr: Jaxpr, **params: Any) -> Any:
         nonzero = [type(tangent) is not ad.Zero for tangent in tangents]

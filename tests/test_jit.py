@@ -214,7 +214,7 @@ def test_tracing_errors_name_the_users_function_and_argument():
 @pytest.mark.parametrize(
     ("options", "error", "message"),
     [
-        ({"backend": "gpu"}, ValueError, "backend must be one of 'auto', 'cuda', 'emulator', not 'gpu'"),
+        ({"backend": "cdua"}, ValueError, "backend must be one of 'auto', 'cuda', 'emulator', not 'cdua'"),
         ({"fallback": True}, ValueError, "fallback must be one of"),
         ({"target": "sm_13"}, ValueError, "unknown target 'sm_13'"),
         ({"target": 90}, TypeError, "target must be"),

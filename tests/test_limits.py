@@ -2,6 +2,7 @@
 
 import functools
 import re
+import sys
 from pathlib import Path
 
 import jax
@@ -27,6 +28,10 @@ def in_a_loop(fn):
     return lambda x: lax.fori_loop(0, 1, lambda _, carry: fn(carry), x)
 
 
+def in_a_branch(fn):
+    return lambda x: lax.cond(x[0] < 0, fn, lambda x: x, x)
+
+
 def in_a_call(fn):
     return jax.jit(lambda x: fn(x))  # noqa: PLW0108 - JAX would see through a function that is jitted twice.
 
@@ -35,21 +40,49 @@ def of_rank(rank):
     return lambda x: (x.reshape((3,) + (1,) * (rank - 1)) * 2).ravel()
 
 
-AT_AND_PAST = {
-    "axes": (of_rank, limits.MOST_RANK),
-    "loops and branches are nested": (functools.partial(nested, in_a_loop), limits.MOST_NESTED_BODIES),
-    "calls are nested": (functools.partial(nested, in_a_call), limits.MOST_NESTED_CALLS),
+def test_at_a_limit_we_compile_and_past_it_xla_does():
+    most = limits.MOST_RANK
+    np.testing.assert_array_equal(ft.jit(of_rank(most), fallback="error")(X), X * 2)
+    with pytest.raises(ft.UnsupportedError, match=rf"axes.*test_limits\.py:\d+, and the limit is {most}\b"):
+        ft.jit(of_rank(most + 1), fallback="error")(X)
+    with pytest.warns(RuntimeWarning, match=r"XLA runs.*axes"):
+        np.testing.assert_array_equal(ft.jit(of_rank(most + 1))(X), X * 2)
+
+
+DEPTHS = {
+    "loops": (in_a_loop, limits.MOST_NESTED_LOOPS),
+    "loops and branches": (in_a_branch, limits.MOST_NESTED_BODIES),
+    "calls": (in_a_call, limits.MOST_NESTED_CALLS),
 }
 
 
-@pytest.mark.parametrize("words", AT_AND_PAST)
-def test_at_a_limit_we_compile_and_past_it_xla_does(words):
-    make, most = AT_AND_PAST[words]
-    np.testing.assert_array_equal(ft.jit(make(most), fallback="error")(X), X * 2)
-    with pytest.raises(ft.UnsupportedError, match=rf"{words}.*test_limits\.py:\d+, and the limit is {most}\b"):
-        ft.jit(make(most + 1), fallback="error")(X)
-    with pytest.warns(RuntimeWarning, match=f"XLA runs.*{words}"):
-        np.testing.assert_array_equal(ft.jit(make(most + 1))(X), X * 2)
+@pytest.mark.parametrize("what", DEPTHS)
+def test_at_the_greatest_depth_we_compile_and_past_it_is_an_error(what):
+    wrap, most = DEPTHS[what]
+    np.testing.assert_array_equal(ft.jit(nested(wrap, most), fallback="error").lower(X).compile()(X), X * 2)
+    with pytest.raises(
+        ft.UnsupportedError, match=rf"{what} are nested.*test_limits\.py:\d+, and the limit is {most}\b"
+    ):
+        ft.jit(nested(wrap, most + 1)).lower(X)
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+@pytest.mark.parametrize(
+    ("use", "depth"),
+    [(lambda f: f(1.0), 110), (lambda f: f.lower(1.0).compile()(1.0), 110), (lambda f: jax.grad(f)(1.0), 85)],
+)
+def test_jitted_functions_nest_about_as_deep_as_jaxs(use, depth):
+    limit = sys.getrecursionlimit()
+    assert use(nested(lambda fn: ft.jit(lambda x: fn(x) * 1), depth)) == 2
+    assert sys.getrecursionlimit() == limit
+
+
+def test_endless_recursion_is_still_an_error():
+    limit = sys.getrecursionlimit()
+    endless = ft.jit(lambda x: endless(x) + 1)
+    with pytest.raises(RecursionError):
+        endless(1.0)
+    assert sys.getrecursionlimit() == limit
 
 
 def test_lowering_past_a_limit_lists_everything_as_a_fallback():

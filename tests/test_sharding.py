@@ -1,7 +1,10 @@
 """Several devices: CPU devices with the emulator, whatever else the machine has."""
 
 import functools
+import os
 import re
+import subprocess
+import sys
 
 import jax
 import jax.numpy as jnp
@@ -175,3 +178,19 @@ def test_shard_map_over_some_axes_is_left_to_xla_and_reported():
         assert_sharded_like_jax(jnp.tanh, put(X, TILES), wrap=ft.jit, outer=over_rows)
     with pytest.raises(ft.UnsupportedError, match="leaves some mesh axes to XLA"):
         jax.jit(over_rows(jit(jnp.tanh)))(put(X, TILES))
+
+
+def test_a_sharded_call_runs_where_jaxs_persistent_cache_could_answer(tmp_path):
+    script = """
+import jax, numpy as np, fusetrace as ft
+rows = jax.NamedSharding(jax.sharding.Mesh(jax.devices("cpu"), ("x",)), jax.P("x"))
+print(ft.jit(lambda x: (x * 2).sum(), fallback="error")(jax.device_put(np.ones((8, 4)), rows)))
+"""
+    flags = {
+        "JAX_COMPILATION_CACHE_DIR": str(tmp_path),
+        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+        "JAX_REMOVE_CUSTOM_PARTITIONING_PTR_FROM_CACHE_KEY": "1",
+    }
+    for _ in range(2):
+        assert subprocess.check_output([sys.executable, "-c", script], env=os.environ | flags, text=True) == "64.0\n"
+        assert any(tmp_path.iterdir())

@@ -25,11 +25,12 @@ Stages = Mapping[str, Any]
 
 # JAX keeps the executables. This only spares a second run of the passes for `lower` and for shared bodies.
 REMEMBERED_COMPILATIONS = 32
+_remembered = functools.partial(compat.cache_while_alive, size=REMEMBERED_COMPILATIONS, by_settings=False)
 
 
 def compile_jaxpr(jaxpr: Jaxpr, options: Options, target: Target) -> Stages:
     """The stages of a jaxpr, whose constants become leading inputs. Its loop bodies are compiled separately."""
-    stages = _compile_jaxpr(jaxpr, options, target, _circumstances(options))
+    stages: Stages = _compile_jaxpr(jaxpr, options, target, _circumstances(options))
     _refuse_planned_fallbacks(plan_of(stages), options)
     return stages
 
@@ -48,7 +49,7 @@ def _refuse_planned_fallbacks(plan: Plan, options: Options) -> None:
     refuse_fallbacks((plan.graph[step.node] for step in plan.steps if isinstance(step, Evaluate)), options)
 
 
-@functools.lru_cache(maxsize=REMEMBERED_COMPILATIONS)
+@_remembered
 def _remembered_graph(jaxpr: Jaxpr, options: Options) -> Graph:
     return trace_graph(jaxpr, options)
 
@@ -64,7 +65,7 @@ def _circumstances(options: Options) -> object:
     return checking(), status.st_mtime_ns, status.st_size
 
 
-@functools.lru_cache(maxsize=REMEMBERED_COMPILATIONS)
+@_remembered
 def _compile_jaxpr(jaxpr: Jaxpr, options: Options, target: Target, _cache_key: object) -> Stages:
     return compile_graph(_remembered_graph(jaxpr, options), options, target)
 

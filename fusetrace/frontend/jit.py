@@ -9,17 +9,20 @@ import os
 import types
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, overload
+from typing import Any, Literal, get_args, overload
 
 import jax
+from jax.extend import source_info_util
 
 from fusetrace import compat
-from fusetrace.frontend import strided
+from fusetrace.frontend import aot, strided
 from fusetrace.frontend.arguments import Arguments, StaticArguments
+from fusetrace.frontend.call import call_p, left_to_xla, with_options
 from fusetrace.frontend.foreign import NOT_FOREIGN, ForeignCalls
 from fusetrace.frontend.lowered import Lowered, called_jaxpr
 from fusetrace.frontend.lowering import register_lowering
 from fusetrace.frontend.options import Backend, Fallback, Options, as_target, as_tuning_file
+from fusetrace.frontend.recursion import deeper_stack
 from fusetrace.frontend.sharding.partition import raise_original
 from fusetrace.frontend.spans import describe
 from fusetrace.frontend.staging import staging
@@ -29,7 +32,13 @@ from fusetrace.runtime.backends import backend_on, devices_of, target_for
 from fusetrace.runtime.devices import device_at
 
 register_lowering()
+# JAX's messages, such as those of `jax_explain_cache_misses`, then point at the user's line and not at ours.
+source_info_util.register_exclusion(os.path.dirname(os.path.dirname(__file__)) + os.sep)
 
+Platform = Literal["cpu", "gpu", "tpu", "rocm"]
+"""The values of `backend` that are `jax.jit`'s."""
+
+_NO_FUNCTION: Any = object()
 _flatten = jax.tree_util.default_registry.flatten
 _PLAIN_TYPES = frozenset((compat.ArrayImpl, bool, int, float, str))
 
@@ -38,7 +47,7 @@ _PLAIN_TYPES = frozenset((compat.ArrayImpl, bool, int, float, str))
 def jit(
     fn: Callable[..., Any],
     *,
-    backend: Backend = ...,
+    backend: Backend | Platform | None = ...,
     fallback: Fallback = ...,
     target: Target | str | None = ...,
     pipeline: Pipeline | None = ...,
@@ -50,7 +59,7 @@ def jit(
 @overload
 def jit(
     *,
-    backend: Backend = ...,
+    backend: Backend | Platform | None = ...,
     fallback: Fallback = ...,
     target: Target | str | None = ...,
     pipeline: Pipeline | None = ...,
@@ -60,9 +69,9 @@ def jit(
 
 
 def jit(
-    fn: Callable[..., Any] | None = None,
+    fn: Callable[..., Any] = _NO_FUNCTION,
     *,
-    backend: Backend = "auto",
+    backend: Backend | Platform | None = "auto",
     fallback: Fallback = "allow",
     target: Target | str | None = None,
     pipeline: Pipeline | None = None,
@@ -74,7 +83,8 @@ def jit(
     Args:
         fn: Any function that `jax.jit` takes.
         backend: "cuda" runs the kernels on the GPU, and "emulator" runs the same text on the CPU.
-            "auto" follows the device on which JAX places the computation.
+            "auto" or None follows the device on which JAX places the computation. "cpu" and "gpu" are the
+            deprecated option of `jax.jit`, which places the computation there.
         fallback: What to do with an operation that has no kernel and is not a library call.
             "allow" lets XLA run it, and "error" raises `UnsupportedError`.
         target: The GPU to schedule for, as a `Target` or a name such as "sm_90". By default, the one in use.
@@ -83,8 +93,11 @@ def jit(
             are saved, and a path in place of True names the file for them.
         **jax_jit_options: The options of `jax.jit`, such as `static_argnums` and `donate_argnums`.
     """
-    options = Options(backend, fallback, as_target(target), pipeline, as_tuning_file(autotune))
-    if fn is None:
+    ours: Any = backend or "auto"
+    if backend in get_args(Platform) or not isinstance(ours, str):
+        ours, jax_jit_options["backend"] = "auto", backend
+    options = Options(ours, fallback, as_target(target), pipeline, as_tuning_file(autotune))
+    if fn is _NO_FUNCTION:
         return lambda fn: Jitted(fn, options, jax_jit_options)
     return Jitted(fn, options, jax_jit_options)
 
@@ -93,9 +106,13 @@ class Jitted:
     """A function that `jit` has wrapped."""
 
     def __init__(self, fn: Callable[..., Any], options: Options, jax_options: dict[str, Any]) -> None:
-        functools.update_wrapper(self, fn, updated=())
-        self._fn, self._options, self._jax_options = fn, options, jax_options
         self._static = StaticArguments.of(fn, jax_options)
+        functools.update_wrapper(self, fn, updated=())
+        self.__name__ = compat.function_name(fn)
+        # As with `jax.jit`, the function's own attributes carry over. Ours take the place of any with the same name.
+        inherited = {name: value for name, value in getattr(fn, "__dict__", {}).items() if not hasattr(Jitted, name)}
+        self.__dict__ = inherited | self.__dict__
+        self._fn, self._options, self._jax_options = fn, options, jax_options
         self._jit: Any = jax.jit(staging(fn, self._static, options), **jax_options)
         self._foreign = ForeignCalls(fn, self._static, options, jax_options)
         self._may_move = options.backend == "emulator"
@@ -115,10 +132,15 @@ class Jitted:
                 return results
             if self._may_move and jax.default_backend() != "cpu":
                 args, kwargs = self._pack(*self._static.map_others(_move_to_cpu, args, kwargs))
-                with self._device_scope():
+                with self._device_scope(), deeper_stack:
                     return _move_to_cpu(self._jit(*args, **kwargs), and_cotangents=True)
             args, kwargs = self._pack(args, kwargs)
-            return self._jit(*args, **kwargs)
+            if compat.is_eager():
+                return self._jit(*args, **kwargs)
+            compat.register_sparsify_rule(call_p)
+            # Pallas compiles the whole of a kernel's body itself.
+            with left_to_xla(left_to_xla.value or compat.in_pallas_kernel()), deeper_stack:
+                return self._jit(*args, **kwargs)
         except jax.errors.JaxRuntimeError as error:
             raise_original(error)
             if "RESOURCE_EXHAUSTED" in str(error) and (kernels := self._lower(args, kwargs).kernels):
@@ -130,7 +152,8 @@ class Jitted:
         return self if instance is None else types.MethodType(self, instance)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Jitted, (self._fn, self._options, self._jax_options)
+        attributes = {name: value for name, value in self.__dict__.items() if not name.startswith("_")}
+        return Jitted, (self._fn, self._options, self._jax_options), attributes
 
     def __repr__(self) -> str:
         return f"<fusetrace.jit of {self._fn!r}>"
@@ -149,23 +172,28 @@ class Jitted:
         return self._lower(args, kwargs)
 
     def _lower(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Lowered:
-        with self._device_scope():
+        with self._device_scope(), deeper_stack:
             if foreign := describe(self._static, args, kwargs):
-                jaxpr = called_jaxpr(self._foreign.trace(foreign).traced)
+                traced, is_plain = self._foreign.trace(foreign).traced, False
             else:
                 packed_args, packed_kwargs = self._pack(args, kwargs)
-                jaxpr = called_jaxpr(self._jit.trace(*packed_args, **packed_kwargs))
+                traced = self._jit.trace(*packed_args, **packed_kwargs)
+                is_plain = not any(isinstance(x, strided.StridedTree) for x in (*packed_args, *packed_kwargs.values()))
+            # What `compile` gives takes row-major arrays, so a trace for other layouts will not do for it.
+            trace = (lambda: traced) if is_plain else functools.partial(self._jit.trace, *args, **kwargs)
+            lower_in_jax = compat.with_current_settings(functools.partial(_lower_in_jax, trace, self._options))
+            jaxpr = called_jaxpr(traced)
         if foreign:
             target = self._options.target or device_at(foreign.ordinal).target()
         else:
             devices = () if self._may_move else devices_of(jax.tree.leaves(self._static.blanked(args, kwargs)))
             target = self._options.target or target_for(backend_on(devices))
-        return Lowered(jaxpr, self._options, target, functools.partial(self._lower_in_jax, args, kwargs))
+        return Lowered(jaxpr, self._options, target, lower_in_jax)
 
-    def trace(self, /, *args: Any, **kwargs: Any) -> Any:
+    def trace(self, /, *args: Any, **kwargs: Any) -> jax.stages.Traced:
         """JAX's own traced stage. What is compiled from it takes row-major arrays, as with `jax.jit`."""
         with self._device_scope():
-            return self._jit.trace(*args, **kwargs)
+            return aot.Traced(self._jit.trace(*args, **kwargs))
 
     def eval_shape(self, /, *args: Any, **kwargs: Any) -> Any:
         """The shapes and dtypes of the results."""
@@ -178,10 +206,9 @@ class Jitted:
         self._jit.clear_cache()
         self._foreign = ForeignCalls(self._fn, self._static, self._options, self._jax_options)
 
-    def _lower_in_jax(self, args: tuple[Any, ...], kwargs: dict[str, Any], options: Options) -> Any:
-        jitted = self if options == self._options else Jitted(self._fn, options, self._jax_options)
-        with self._device_scope():
-            return jitted._jit.lower(*args, **kwargs)
+    def _cache_size(self) -> int:
+        """Private in JAX too, but libraries' tests count compilations with it."""
+        return int(self._jit._cache_size())
 
     def _device_scope(self) -> Any:
         if self._may_move and jax.default_backend() != "cpu":
@@ -193,6 +220,10 @@ class Jitted:
         if self._jax_options.get("in_shardings") is not None:
             return args, kwargs  # These describe the arrays and not their spans, and JAX cuts those up on the host.
         return self._static.map_others(strided.pack, args, kwargs)
+
+
+def _lower_in_jax(trace: Callable[[], jax.stages.Traced], traced_with: Options, options: Options) -> Any:
+    return (trace() if options == traced_with else with_options(trace(), options)).lower()
 
 
 def _move_to_cpu(tree: Any, *, and_cotangents: bool = False) -> Any:

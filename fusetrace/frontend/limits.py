@@ -4,8 +4,11 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+import jax
+
 from fusetrace import compat
 from fusetrace.compat import Jaxpr
+from fusetrace.errors import UnsupportedError
 from fusetrace.tracer.opaque import BODY_PARAMS
 from fusetrace.tracer.sources import SourceFinder
 
@@ -14,8 +17,9 @@ MOST_RESULTS = 50_000
 MOST_RANK = 64
 MOST_ELEMENTS = 2**48
 MOST_EQUATIONS = 500_000
-MOST_NESTED_CALLS = 100
-MOST_NESTED_BODIES = 16
+MOST_NESTED_CALLS = 400
+MOST_NESTED_BODIES = 140
+MOST_NESTED_LOOPS = 64
 
 
 def exceeded_limit(jaxpr: Jaxpr) -> str | None:
@@ -29,6 +33,12 @@ def exceeded_limit(jaxpr: Jaxpr) -> str | None:
     return None
 
 
+def has_symbolic_shapes(jaxpr: Jaxpr) -> bool:
+    """Whether an argument has an extent from `jax.export.symbolic_shape`. Kernels need fixed ones."""
+    extents = (extent for var in jaxpr.invars for extent in getattr(var.aval, "shape", ()))
+    return any(map(jax.export.is_symbolic_dim, extents))
+
+
 class _Exceeded(Exception):
     pass
 
@@ -39,6 +49,7 @@ class _Size:
     """With calls inlined, and each body counted once."""
     nested_calls: int = 0
     nested_bodies: int = 0
+    nested_loops: int = 0
 
 
 class _Measurer:
@@ -49,7 +60,7 @@ class _Measurer:
         if jaxpr in self._known:
             return self._known[jaxpr]
         _require_arrays(jaxpr.invars, None)
-        equations = calls = bodies = 0
+        equations = calls = bodies = loops = 0
         for eqn in jaxpr.eqns:
             _require_arrays(eqn.outvars, eqn)
             equations += 1
@@ -58,10 +69,12 @@ class _Measurer:
                 equations += size.equations
                 calls = max(calls, size.nested_calls + 1)
                 bodies = max(bodies, size.nested_bodies + (eqn.primitive.name in BODY_PARAMS))
-                _require(depth + calls, MOST_NESTED_CALLS, "its calls are nested at least {} deep", eqn)
-                _require(bodies, MOST_NESTED_BODIES, "its loops and branches are nested at least {} deep", eqn)
+                loops = max(loops, size.nested_loops + (eqn.primitive.name in ("scan", "while")))
+                _require_depth(loops, MOST_NESTED_LOOPS, "loops", eqn)
+                _require_depth(depth + calls, MOST_NESTED_CALLS, "calls", eqn)
+                _require_depth(bodies, MOST_NESTED_BODIES, "loops and branches", eqn)
             _require(equations, MOST_EQUATIONS, "with its calls inlined it has at least {} equations")
-        self._known[jaxpr] = _Size(equations, calls, bodies)
+        self._known[jaxpr] = _Size(equations, calls, bodies, loops)
         return self._known[jaxpr]
 
 
@@ -71,6 +84,14 @@ def _require_arrays(variables: list[Any], eqn: Any) -> None:
         _require(len(shape), MOST_RANK, "an array has {} axes", eqn)
         if isinstance(count := math.prod(shape), int):  # It is symbolic under `jax.export`.
             _require(count, MOST_ELEMENTS, "an array has {} elements", eqn)
+
+
+def _require_depth(depth: int, most: int, what: str, eqn: Any) -> None:
+    """XLA cannot take over here. It overflows its own stack, from which a `RecursionError` saves it under `jax.jit`."""
+    try:
+        _require(depth, most, f"its {what} are nested at least {{}} deep", eqn)
+    except _Exceeded as reason:
+        raise UnsupportedError(f"fusetrace cannot compile this function: {reason}.") from None
 
 
 def _require(count: int, most: int, problem: str, eqn: Any = None) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -16,6 +17,7 @@ from fusetrace.compat import Jaxpr
 from fusetrace.display.notebook import register_formatters
 from fusetrace.display.report import Compilation, summary, write_report
 from fusetrace.errors import CompileError, ScheduleError
+from fusetrace.frontend.aot import LoweredInJax
 from fusetrace.frontend.call import call_p
 from fusetrace.frontend.compiler import (
     Stages,
@@ -27,8 +29,9 @@ from fusetrace.frontend.compiler import (
     report_fallback,
 )
 from fusetrace.frontend.failures import failures_as_compile_errors
-from fusetrace.frontend.limits import exceeded_limit
+from fusetrace.frontend.limits import exceeded_limit, has_symbolic_shapes
 from fusetrace.frontend.options import Options
+from fusetrace.frontend.recursion import deeper_stack
 from fusetrace.frontend.repro import repro_script
 from fusetrace.frontend.resuming import refusal_behind, resumed
 from fusetrace.ir.nodes import Call, Graph
@@ -42,7 +45,7 @@ from fusetrace.passes.schedule.edit import reschedule
 register_formatters()
 
 
-class Lowered:
+class Lowered(LoweredInJax):
     """A function after every pass, for one signature and one target. Making one runs no CUDA or C++ compiler.
 
     The lists are in program order. They take in the bodies of loops, branches and `shard_map`, each once.
@@ -60,6 +63,7 @@ class Lowered:
     fallbacks: list[str]
     """The primitives of everything else that XLA runs."""
 
+    @deeper_stack
     def __init__(
         self,
         jaxpr: Jaxpr,
@@ -68,13 +72,16 @@ class Lowered:
         lower_in_jax: Callable[[Options], jax.stages.Lowered],
         body_options: Options | None = None,
     ) -> None:
+        super().__init__(functools.partial(lower_in_jax, options))
         self.target = target
         self.kernels, self.library_calls, self.delegated, self.fallbacks = [], [], [], []
         self._jaxpr, self._options, self._body_options = jaxpr, options, body_options or options
         self._lower_in_jax = lower_in_jax
         self._bodies: list[tuple[str, Stages]] = []
-        if limit := exceeded_limit(jaxpr):
+        limit = exceeded_limit(jaxpr)
+        if limit:
             report_fallback(function_name(jaxpr), limit, options)
+        if limit or has_symbolic_shapes(jaxpr):
             self.stages = compile_graph(Graph((), ()), options, target)
             self.fallbacks = [eqn.primitive.name for eqn in jaxpr.eqns]
             return
@@ -158,14 +165,6 @@ class Lowered:
                 raise ScheduleError(f"the schedule is illegal: {reason}") from None
             raise
 
-    def compile(self, *args: Any, **kwargs: Any) -> jax.stages.Compiled:
-        """Compiles the kernels and the XLA program around them for this machine, as in `jax.stages.Lowered`."""
-        return self._lower_in_jax(self._options).compile(*args, **kwargs)
-
-    def as_text(self, *args: Any, **kwargs: Any) -> str:
-        """The StableHLO that launches the kernels, as in `jax.stages.Lowered`. This compiles the kernels."""
-        return self._lower_in_jax(self._options).as_text(*args, **kwargs)
-
     def __repr__(self) -> str:
         return (
             f"<Lowered for {self.target.arch}: {len(self.kernels)} kernels, "
@@ -188,7 +187,7 @@ def sole_call(live: Jaxpr) -> Any:
 
 def live_jaxpr(traced: jax.stages.Traced) -> Jaxpr:
     """A traced function without its dead code. Its inputs are its constants and then all of its arguments."""
-    whole, _ = compat.open_jaxpr(traced.jaxpr)
+    whole, _ = compat.open_jaxpr(traced.lojax.jaxpr)
     live, _ = partial_eval.dce_jaxpr(whole, [True] * len(whole.outvars), instantiate=True)
     # In the order of `jax.jit`, so that an edited stage fits the graph that is compiled.
     return compat.open_jaxpr(compat.without_refs(compat.close_jaxpr(live)))[0] if live.effects else live

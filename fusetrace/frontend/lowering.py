@@ -20,6 +20,7 @@ from fusetrace.frontend.compiler import (
 from fusetrace.frontend.failures import execute_or_blame, failures_as_compile_errors, report_failure
 from fusetrace.frontend.limits import exceeded_limit
 from fusetrace.frontend.options import Options
+from fusetrace.frontend.recursion import deeper_stack
 from fusetrace.frontend.sharding.partition import Placement
 from fusetrace.frontend.sharding.regions import run_sharded
 from fusetrace.ir.pairs import complex_positions
@@ -27,9 +28,11 @@ from fusetrace.runtime.backends import backend_on, devices_in, resolve_backend, 
 from fusetrace.tracer.avals import as_physical
 
 
+@deeper_stack
 def lower_call(ctx: mlir.LoweringRuleContext, *args: Any, call_jaxpr: Jaxpr, options: Options, platform: str) -> Any:
     in_xla = mlir.lower_fun(core.jaxpr_as_fun(call_jaxpr))
-    if left_to_xla.value:  # The call was traced earlier, as the pullback of `jax.vjp` is.
+    # `left_to_xla` gets here if the call was traced earlier, as the pullback of `jax.vjp` is.
+    if left_to_xla.value or not _kernels_can_run(ctx.module_context):
         return in_xla(ctx, *args)
     axis_context = ctx.module_context.axis_context
     devices = _devices_of(axis_context)
@@ -58,6 +61,16 @@ def lower_call(ctx: mlir.LoweringRuleContext, *args: Any, call_jaxpr: Jaxpr, opt
     except CompileError as error:
         report_failure(error, options)
     return in_xla(ctx, *args)
+
+
+def _kernels_can_run(module: mlir.ModuleContext) -> bool:
+    """A launch names a kernel that is loaded in this process, for fixed shapes, on this machine's CPU or GPU."""
+    return (
+        not module.lowering_parameters.for_export
+        and not module.shape_poly_state.dim_vars
+        and len(module.platforms) == 1
+        and module.get_backend(optional=True) is not None
+    )
 
 
 def _devices_of(axis_context: Any) -> tuple[Any, ...]:
@@ -99,13 +112,13 @@ def _backend_for(platform: str, options: Options) -> str:
     return resolve_backend(backend)
 
 
-def _refuse_platform(ctx: mlir.LoweringRuleContext, *args: Any, call_jaxpr: Jaxpr, options: Options) -> Any:
-    platforms = ", ".join(ctx.platforms or ctx.module_context.platforms)
-    raise SetupError(f"fusetrace runs on NVIDIA GPUs and on the CPU, not on {platforms}. Use jax.jit there.")
+@deeper_stack
+def _lower_as_plain_jax(ctx: mlir.LoweringRuleContext, *args: Any, call_jaxpr: Jaxpr, options: Options) -> Any:
+    return mlir.lower_fun(core.jaxpr_as_fun(call_jaxpr))(ctx, *args)
 
 
 def register_lowering() -> None:
     compat.require_devices_when_lowering(call_p)
-    mlir.register_lowering(call_p, _refuse_platform)
+    mlir.register_lowering(call_p, _lower_as_plain_jax)
     for platform in ("cpu", "cuda"):
         mlir.register_lowering(call_p, functools.partial(lower_call, platform=platform), platform=platform)

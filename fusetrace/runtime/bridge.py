@@ -84,8 +84,10 @@ def launch_in_turn(
     call = jax.ffi.ffi_call(
         _target_name(resolved), tuple(result_types), input_output_aliases=dict(aliases), vmap_method="sequential"
     )
-    # The name is for people who read the HLO.
-    return list(call(*operands, key=np.int64(key), name=", ".join(kernel.name for kernel, _, _ in kernels)))
+    # The handler reads only the key. The bytes are for `cost_analysis`, and the name for people who read the HLO.
+    moved_bytes = np.int64(sum(kernel.bytes_read + kernel.bytes_written for kernel, _, _ in kernels))
+    name = ", ".join(kernel.name for kernel, _, _ in kernels)
+    return list(call(*operands, key=np.int64(key), moved_bytes=moved_bytes, name=name))
 
 
 def prepare(kernels: Iterable[Kernel], backend: str) -> None:

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax.experimental.custom_partitioning import ArrayMapping, SdyShardingRule, custom_partitioning
+from jax.experimental.xla_metadata import set_xla_metadata
 
 from fusetrace.compat import Jaxpr
 from fusetrace.errors import CompileError, FusetraceError
@@ -61,7 +63,10 @@ class Region:
         ]
         rule = SdyShardingRule(tuple(axes), self._outputs_among(axes))
         op.def_partition(self._partition, decode_shardings=False, sharding_rule=rule)
-        results: Sequence[Any] = op(*xla_values)
+        # Partitioning is what loads the kernels, so JAX's persistent cache must never answer in its place. The address
+        # of the callback makes the program unique, but JAX has a flag that leaves that out of the cache's key.
+        with set_xla_metadata(fusetrace_region=uuid.uuid4().hex):
+            results: Sequence[Any] = op(*xla_values)
         return results
 
     def _outputs_among(self, observed: Sequence[Any]) -> tuple[Any, ...]:
