@@ -9,6 +9,7 @@ import pytest
 from jax import lax
 
 import fusetrace as ft
+from fusetrace.runtime import nvrtc
 
 pytestmark = pytest.mark.filterwarnings("ignore::numpy.exceptions.ComplexWarning")
 
@@ -16,6 +17,12 @@ UNARY = """abs acos acosh asin asinh atan atanh cos cosh exp exp2 expm1 log log1
     square tan tanh"""
 EDGES = [-np.inf, -2, -1, -0.5, -0.0, 0.0, 0.5, 1, 2, np.inf, np.nan]
 GRID = np.array([complex(x, y) for x in EDGES for y in EDGES], np.complex64)
+DISPUTED = {
+    "abs": np.isinf(GRID) & np.isnan(GRID),
+    "exp2": ~np.isfinite(GRID.real),
+    **dict.fromkeys(("cosh", "exp", "logistic", "sinh"), np.isinf(GRID.real) & ~np.isfinite(GRID.imag)),
+}
+"""Where the versions of JAX disagree with each other."""
 INDICES = np.array([4, 0, 4, 9, 2, 4, -1], np.int32)
 
 
@@ -42,11 +49,7 @@ def test_functions_at_zeros_infinities_nans_and_branch_cuts():
 
     results, expected = ft.jit(everything, fallback="error")(GRID), on_cpu(everything, GRID)
     for name, got in results.items():
-        # The versions of JAX disagree with each other where these take an infinite part with one that is not finite.
-        disputed = name in ("abs", "cosh", "exp", "exp2", "logistic", "sinh")
-        settled = ~np.isinf(GRID) | (np.isfinite(GRID.real) & (name != "abs")) | (not disputed)
-        if name != "exp2":
-            settled |= np.isfinite(GRID.imag)
+        settled = ~DISPUTED.get(name, np.zeros(len(GRID), bool))
         for part in (np.real, np.imag):
             ours, theirs = (part(np.asarray(each))[settled] for each in (got, expected[name]))
             np.testing.assert_allclose(ours, theirs, 1e-5, 1e-6, err_msg=name)
@@ -205,6 +208,15 @@ def test_parts_are_interleaved_only_in_memory():
     (kernel,) = low.kernels
     assert kernel.bytes_read + kernel.bytes_written == 3 * 8 * z.size
     assert re.findall(r"(\d+) bytes at a time", low.explain()) == ["16"] * 3
+
+
+@pytest.mark.nvrtc
+def test_atomic_updates_and_functions_compile_for_a_gpu():
+    def fn(z):
+        return z.at[INDICES].multiply(jnp.arctanh(z[0]) / jnp.arcsin(z[1])).cumprod(0)
+
+    for kernel in ft.jit(fn, fallback="error").lower(normal(6, 5), target="sm_90").kernels:
+        assert nvrtc.compile(kernel.source, "sm_90")
 
 
 def test_a_donated_array_is_updated_in_place():
