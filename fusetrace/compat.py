@@ -26,6 +26,9 @@ Jaxpr = Any
 
 JAX_VERSION: tuple[int, ...] = tuple(jax.__version_info__[:2])
 
+jax_jit = jax.jit
+"""JAX's own, even if a program later puts `fusetrace.jit` in its place."""
+
 ArrayImpl: type = jax._src.array.ArrayImpl
 """The class of concrete JAX arrays. Comparing types with it is much quicker than `isinstance(x, jax.Array)`."""
 
@@ -248,15 +251,19 @@ def register_key_reuse_rule(primitive: core.Primitive) -> None:
     )
 
 
-def register_sparsify_rule(primitive: core.Primitive) -> None:
-    """Have `sparsify` inline a call primitive, if the program has imported it. It is slow to import and needs SciPy."""
-    if (sparse := sys.modules.get("jax.experimental.sparse.transform")) is None:
-        return
+def register_rules_of_imported_tools(primitive: core.Primitive) -> None:
+    """Have `sparsify` and Pallas's `estimate_cost` look inside a call primitive, if the program has imported them.
 
-    def inline(environment: Any, *operands: Any, call_jaxpr: Jaxpr, **_: Any) -> Any:
-        return sparse.eval_sparse(call_jaxpr.jaxpr, call_jaxpr.consts, operands, environment)
+    We do not import them ourselves, since that is slow, and the first needs SciPy.
+    """
+    if sparse := sys.modules.get("jax.experimental.sparse.transform"):
 
-    sparse.sparse_rules_bcoo[primitive] = sparse.sparse_rules_bcsr[primitive] = inline
+        def inline(environment: Any, *operands: Any, call_jaxpr: Jaxpr, **_: Any) -> Any:
+            return sparse.eval_sparse(call_jaxpr.jaxpr, call_jaxpr.consts, operands, environment)
+
+        sparse.sparse_rules_bcoo[primitive] = sparse.sparse_rules_bcsr[primitive] = inline
+    if costs := sys.modules.get("jax._src.pallas.cost_estimate"):
+        costs.register_cost_rule(primitive, lambda ctx, call_jaxpr, **_: costs._pjit_cost_rule(ctx, jaxpr=call_jaxpr))
 
 
 def register_call_rules(primitive: core.Primitive) -> None:

@@ -77,6 +77,26 @@ def test_donation_through_the_stages(options):
     assert x.is_deleted()
 
 
+def test_static_names_from_an_iterator():
+    f = ft.jit(lambda x, word: x * len(word), static_argnames=iter(["word"]))
+    assert f(1, "two") == f.lower(1, "two", target="sm_80").compile()(1) == 3
+
+
+def test_lower_leaves_the_function_its_own_target():
+    by_name = ft.jit(lambda x, target: x * len(target or "a"), static_argnames="target")
+    assert by_name.lower(1, target="two").compile()(1) == 3 and by_name.lower(1, target=None).compile()(1) == 1
+    assert by_name.lower(1, "two", target="sm_80").target.arch == "sm_80"
+    by_keywords = ft.jit(lambda **arrays: arrays["target"] * 2)
+    assert by_keywords.lower(target=2).compile()(target=2) == 4
+    with pytest.raises(ValueError, match="unknown target 'h100'"):
+        by_keywords.lower(target="h100")
+
+
+def test_it_can_take_the_place_of_jax_jit(monkeypatch):
+    monkeypatch.setattr(jax, "jit", ft.jit)
+    assert jax.jit(lambda x: x * 5).lower(X).kernels
+
+
 # Errors.
 
 

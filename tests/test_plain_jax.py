@@ -121,6 +121,12 @@ def test_inside_a_pallas_kernel():
     assert "fusetrace_call" in str(jax.make_jaxpr(f)(X))
 
 
+def test_pallas_estimates_the_cost_of_what_is_inside():
+    pallas = pytest.importorskip("jax.experimental.pallas")
+    ours, theirs = (pallas.estimate_cost(jit(lambda x: x @ x.T), X) for jit in (ft.jit, jax.jit))
+    assert ours == theirs and ours.flops
+
+
 def test_reused_keys_are_found():
     draw = ft.jit(lambda key: jax.random.bits(key, (2,)))
     with jax.debug_key_reuse(True):

@@ -28,7 +28,7 @@ class Traced(jax.stages.Traced):
     def lower(self, **options: Any) -> Any:
         lowered = LoweredInJax(compat.with_current_settings(functools.partial(super().lower, **options)))
         try:
-            lowered.in_jax  # noqa: B018 - As in JAX, errors come now.
+            lowered._with_kernels()  # As in JAX, errors come now.
         except ValueError as error:
             # Our call asks to be told its devices, and JAX refuses that where the mesh is abstract and has none.
             if "AbstractMesh cannot be used" not in str(error):
@@ -42,36 +42,45 @@ class LoweredInJax(jax.stages.Lowered):
 
     def __init__(self, lower: Lower) -> None:
         self._lower = lower
+        self._ours: jax.stages.Lowered | None = None
+        self._plain: jax.stages.Lowered | None = None
 
-    @functools.cached_property
-    def in_jax(self) -> jax.stages.Lowered:
-        with deeper_stack:
-            return self._lower()
+    @deeper_stack
+    def _with_kernels(self) -> jax.stages.Lowered:
+        self._ours = self._ours or self._lower()
+        return self._ours
 
-    @functools.cached_property
+    @deeper_stack
     def _without_kernels(self) -> jax.stages.Lowered:
-        """The same function as XLA alone would run it. It has the same types, and needs no compiler."""
-        with deeper_stack, left_to_xla(True), warnings.catch_warnings(action="ignore"):  # `in_jax` gives the warnings.
-            return self._lower()
+        """The same function as XLA alone would run it."""
+        if self._plain is None:
+            with left_to_xla(True), warnings.catch_warnings(action="ignore"):  # The other lowering gives them.
+                self._plain = self._lower()
+        return self._plain
+
+    def _either(self) -> jax.stages.Lowered:
+        """For the types, which are the same in both, and should need no CUDA compiler."""
+        return self._ours or self._without_kernels()
 
     def __getattr__(self, name: str) -> Any:
         """The fields of the base class, which its methods read."""
         if name not in compat.fields_of(jax.stages.Lowered):
             raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
-        return getattr(self._without_kernels if name in ("args_info", "out_tree") else self.in_jax, name)
+        return getattr(self._either() if name in ("args_info", "out_tree") else self._with_kernels(), name)
 
     @property
     def in_avals(self) -> Any:
-        return self._without_kernels.in_avals
+        return self._either().in_avals
 
     @property
     def out_info(self) -> Any:
-        return self._without_kernels.out_info
+        return self._either().out_info
 
     @deeper_stack
     def compile(self, *args: Any, **kwargs: Any) -> jax.stages.Compiled:
         """Compiles the kernels and the XLA program around them for this machine."""
-        return Compiled(self.in_jax.compile(*args, **kwargs), lambda: self._without_kernels.compile(*args, **kwargs))
+        compiled = self._with_kernels().compile(*args, **kwargs)
+        return Compiled(compiled, lambda: self._without_kernels().compile(*args, **kwargs))
 
     def cost_analysis(self) -> dict[str, float] | None:
         """That of `compile()`."""

@@ -6,8 +6,6 @@ from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import jax
-
 from fusetrace import compat
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
@@ -22,7 +20,7 @@ class StaticArguments:
     def of(cls, fn: Callable[..., Any], jax_options: Mapping[str, Any]) -> StaticArguments:
         """Those that `jax.jit(fn, **jax_options)` has."""
         positions, names = jax_options.get("static_argnums"), jax_options.get("static_argnames")
-        return cls(*compat.static_arguments(jax.jit(fn, static_argnums=positions, static_argnames=names)))
+        return cls(*compat.static_arguments(compat.jax_jit(fn, static_argnums=positions, static_argnames=names)))
 
     def map_others(self, change: Callable[[Any], Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
         return self._map(lambda _, value: value, change, args, kwargs)

@@ -141,7 +141,7 @@ class ForeignCalls:
         args, kwargs = call.abstract
         # XLA leaves current whichever GPU it used last, and PyTorch and CuPy would take that for theirs.
         with device_at(call.ordinal):
-            return jax.jit(staged, **options).trace(*args, **kwargs)
+            return compat.jax_jit(staged, **options).trace(*args, **kwargs)
 
     def _storing(self, traced: Any, orders: Mapping[int, Order]) -> Callable[..., Any]:
         """A staged function with results `_as_stored`. It replays a trace, since the user's code may have state."""

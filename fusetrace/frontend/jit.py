@@ -7,7 +7,7 @@ import functools
 import inspect
 import os
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any, Literal, get_args, overload
 
@@ -38,7 +38,7 @@ source_info_util.register_exclusion(os.path.dirname(os.path.dirname(__file__)) +
 Platform = Literal["cpu", "gpu", "tpu", "rocm"]
 """The values of `backend` that are `jax.jit`'s."""
 
-_NO_FUNCTION: Any = object()
+_NOT_GIVEN: Any = object()
 _flatten = jax.tree_util.default_registry.flatten
 _PLAIN_TYPES = frozenset((compat.ArrayImpl, bool, int, float, str))
 
@@ -69,7 +69,7 @@ def jit(
 
 
 def jit(
-    fn: Callable[..., Any] = _NO_FUNCTION,
+    fn: Callable[..., Any] = _NOT_GIVEN,
     *,
     backend: Backend | Platform | None = "auto",
     fallback: Fallback = "allow",
@@ -96,8 +96,10 @@ def jit(
     ours: Any = backend or "auto"
     if backend in get_args(Platform) or not isinstance(ours, str):
         ours, jax_jit_options["backend"] = "auto", backend
+    # An iterator of names or positions could be read only once.
+    jax_jit_options = {name: tuple(x) if isinstance(x, Iterator) else x for name, x in jax_jit_options.items()}
     options = Options(ours, fallback, as_target(target), pipeline, as_tuning_file(autotune))
-    if fn is _NO_FUNCTION:
+    if fn is _NOT_GIVEN:
         return lambda fn: Jitted(fn, options, jax_jit_options)
     return Jitted(fn, options, jax_jit_options)
 
@@ -113,7 +115,7 @@ class Jitted:
         inherited = {name: value for name, value in getattr(fn, "__dict__", {}).items() if not hasattr(Jitted, name)}
         self.__dict__ = inherited | self.__dict__
         self._fn, self._options, self._jax_options = fn, options, jax_options
-        self._jit: Any = jax.jit(staging(fn, self._static, options), **jax_options)
+        self._jit: Any = compat.jax_jit(staging(fn, self._static, options), **jax_options)
         self._foreign = ForeignCalls(fn, self._static, options, jax_options)
         self._may_move = options.backend == "emulator"
 
@@ -137,7 +139,7 @@ class Jitted:
             args, kwargs = self._pack(args, kwargs)
             if compat.is_eager():
                 return self._jit(*args, **kwargs)
-            compat.register_sparsify_rule(call_p)
+            compat.register_rules_of_imported_tools(call_p)
             # Pallas compiles the whole of a kernel's body itself.
             with left_to_xla(left_to_xla.value or compat.in_pallas_kernel()), deeper_stack:
                 return self._jit(*args, **kwargs)
@@ -158,18 +160,29 @@ class Jitted:
     def __repr__(self) -> str:
         return f"<fusetrace.jit of {self._fn!r}>"
 
-    def lower(self, /, *args: Any, target: Any = None, **kwargs: Any) -> Lowered:
+    def lower(self, /, *args: Any, target: Any = _NOT_GIVEN, **kwargs: Any) -> Lowered:
         """Runs the passes for these arguments, which may be `jax.ShapeDtypeStruct`s. Needs no GPU.
 
-        A `Target` or a name as `target` overrides the function's. Any other value goes to a function
-        that has a parameter of that name.
+        A `Target` or a name such as "sm_90" as `target` overrides the function's. Any other value goes to a
+        function that takes an argument of that name.
         """
-        if not isinstance(target, Target | str | None) and "target" in inspect.signature(self._fn).parameters:
-            target, kwargs = None, {**kwargs, "target": target}
-        if target is not None:
+        if target is not _NOT_GIVEN and self._is_argument(target, args):
+            kwargs["target"] = target
+        elif target is not _NOT_GIVEN and target is not None:
             retargeted = Jitted(self._fn, replace(self._options, target=as_target(target)), self._jax_options)
             return retargeted.lower(*args, **kwargs)
         return self._lower(args, kwargs)
+
+    def _is_argument(self, target: Any, args: tuple[Any, ...]) -> bool:
+        """Whether what `lower` got as `target` is meant for the function."""
+        if isinstance(target, Target) or (isinstance(target, str) and target.startswith("sm_")):
+            return False
+        try:
+            bound = inspect.signature(self._fn).bind_partial(*args, target=target)
+        except (TypeError, ValueError):
+            return False
+        # Where only `**kwargs` would take it, a string is more likely a misspelt GPU.
+        return "target" in bound.arguments or not isinstance(target, str | None)
 
     def _lower(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Lowered:
         with self._device_scope(), deeper_stack:
