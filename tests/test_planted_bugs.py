@@ -1,7 +1,11 @@
-"""Each of these bugs, planted in a pass, is caught on a program that is right without it."""
+"""Each of these bugs, planted in a pass, is caught on a program that is right without it.
+
+Only a wrong value or a fault in the emulator counts. A pass that crashes would show nothing about the checker.
+"""
 
 import functools
 import importlib
+import re
 
 import jax
 import jax.numpy as jnp
@@ -9,8 +13,9 @@ import numpy as np
 import pytest
 
 import fusetrace as ft
-from fusetrace.testing import check
+from fusetrace.testing import MismatchError, check
 
+EMULATOR_FAULT = r"kernel \w+: (out of bounds|misaligned|race|conflicting writes|unwritten shared memory)"
 ONE_SM = ft.Target(sm_count=1, cluster_size=1, bytes_per_us=3e3)
 MANY_SMS = ft.Target(sm_count=16, threads_per_block=128, threads_per_sm=128, cluster_size=1, bytes_per_us=3e3)
 
@@ -86,21 +91,14 @@ BUGS = {
     "a rounding that is optimised away": (
         "passes.simplify.algebra:_widens",
         returning(True),
-        lambda x: x.astype(jnp.bfloat16).astype(x.dtype),
+        lambda x: x.astype(jnp.float8_e5m2).astype(x.dtype),
         (50,),
-        None,
-    ),
-    "a cycle between segments": (
-        "passes.segment.units:Units.leads_to",
-        returning(False),
-        through_a_matmul,
-        (32, 32),
         None,
     ),
     "a lost sign in a fused multiply-add": (
         "passes.arithmetic:_contract",
         lambda real: lambda b, node, side: b.map("add", *node.operands),
-        lambda x: 2 - x[1] * x[2],
+        lambda x: (2 - x[1].astype(float) * x[2]).astype(x.dtype),
         (3, 40),
         None,
     ),
@@ -114,18 +112,30 @@ BUGS = {
 }
 
 
-@pytest.mark.parametrize("name", BUGS)
-def test_the_bug_is_caught(name, rng, monkeypatch):
-    where, plant, fn, shape, target = BUGS[name]
-    x = rng.standard_normal(shape, dtype=np.float32)
-    # On a GPU, a stray access would end the process.
-    options = {"backend": "emulator", "target": target}
-    check(functools.partial(fn), x, **options)
-
+def plant_at(where, plant, monkeypatch):
     module, path = where.split(":")
     *classes, attribute = path.split(".")
     owner = importlib.import_module(f"fusetrace.{module}")
     owner = getattr(owner, classes[0]) if classes else owner
     monkeypatch.setattr(owner, attribute, plant(getattr(owner, attribute)))
-    with pytest.raises((ft.FusetraceError, jax.errors.JaxRuntimeError), match=r"KernelError|differs|error|failed"):
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("name", BUGS)
+def test_the_bug_is_caught(name, dtype, rng, monkeypatch):
+    where, plant, fn, shape, target = BUGS[name]
+    x = rng.standard_normal(shape).astype(jnp.dtype(dtype))
+    # On a GPU, a stray access would end the process.
+    options = {"backend": "emulator", "target": target}
+    check(functools.partial(fn), x, **options)
+
+    plant_at(where, plant, monkeypatch)
+    with pytest.raises((MismatchError, ft.KernelError, jax.errors.JaxRuntimeError)) as caught:
         check(functools.partial(fn), x, **options)  # A new function, so that nothing compiled is reused.
+    assert caught.type is MismatchError or re.search(EMULATOR_FAULT, str(caught.value))
+
+
+def test_the_segmenter_refuses_a_cycle_between_segments(rng, monkeypatch):
+    plant_at("passes.segment.units:Units.leads_to", returning(False), monkeypatch)
+    with pytest.raises(ft.CompileError, match="cycle"):
+        check(through_a_matmul, rng.standard_normal((32, 32), dtype=np.float32))

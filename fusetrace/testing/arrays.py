@@ -1,6 +1,7 @@
 """Random NumPy arrays in any layout, made from a description that prints as the call that makes them."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from random import Random
 from typing import Any, Literal
@@ -11,9 +12,10 @@ from numpy.typing import NDArray
 
 from fusetrace.ir.dtypes import DTYPES
 
-Values = Literal["normal", "positive", "ties", "special", "indices", "distinct"]
+Values = Literal["normal", "positive", "ties", "integers", "special", "indices", "distinct"]
 
 MOST_ELEMENTS = 40_000
+_ANY_VALUES: tuple[Values, ...] = ("normal", "normal", "normal", "positive", "positive", "ties", "integers", "special")
 _SHORT = (1, 1, 2, 2, 3, 3, 4, 4, 5, 6, 7, 8, 8)
 _MEDIUM = (9, 12, 16, 16, 17, 24, 31, 32, 32, 33, 48, 64, 64, 65, 96, 100, 128, 129, 197, 256)
 _LONG = (257, 384, 512, 768, 1000, 1024, 1025, 2048, 3001, 4096, 4099, 8192, 16384, 20_011)
@@ -26,8 +28,9 @@ class RandomArray:
     shape: tuple[int, ...]
     dtype: str = "float32"
     values: Values = "normal"
-    """Besides the obvious: "ties" has few different values; "special" has NaN, infinities, zeros or extreme
-    integers among them; "indices" lie within `±limit` or just beyond; "distinct" is a permutation."""
+    """Besides the obvious: "ties" has few different values; "integers" are whole numbers from -3 to 3, whose sums
+    and products are exact; "special" has NaN, infinities, zeros or extreme integers among them; "indices" lie within
+    `±limit` or just beyond; "distinct" is a permutation."""
     seed: int = 0
     limit: int = 0
     strides: tuple[int, ...] | None = None
@@ -59,6 +62,9 @@ class RandomArray:
             return rng.random(count) < (0.97 if self.values == "positive" else 0.5)
         if self.values == "ties":
             return rng.integers(-2, 4, count).astype(dtype)
+        if self.values == "integers":
+            real, imaginary = rng.integers(0 if self.dtype.startswith("uint") else -3, 4, (2, count))
+            return np.asarray(real + 1j * imaginary if dtype.kind == "c" else real).astype(dtype)
         specials: list[float]
         values: NDArray[Any]
         if jnp.issubdtype(dtype, jnp.inexact):
@@ -77,9 +83,8 @@ class RandomArray:
         return values.astype(dtype)
 
 
-def random_array(rng: Random, shape: tuple[int, ...], dtype: str) -> RandomArray:
-    """Random values in a random layout: row-major half of the time."""
-    kinds: tuple[Values, ...] = ("normal", "normal", "normal", "positive", "positive", "ties", "ties", "special")
+def random_array(rng: Random, shape: tuple[int, ...], dtype: str, kinds: Sequence[Values] = _ANY_VALUES) -> RandomArray:
+    """Random values of one of these kinds, in a random layout: row-major half of the time."""
     values, seed = rng.choice(kinds), rng.randrange(100)
     if not shape or not rng.randrange(2):
         return RandomArray(shape, dtype, values, seed)

@@ -24,6 +24,8 @@ class Draft:
     rng: Random
     x64: bool
     values: list[Value] = field(default_factory=list)
+    exact: bool = False
+    """Whether arguments are small integers and most arithmetic keeps them so. Results must then be right to the bit."""
 
     def one_in(self, count: int) -> bool:
         return self.rng.randrange(count) == count - 1
@@ -43,7 +45,7 @@ class Draft:
     def subject(self) -> Value:
         """The next op's main operand: mostly the latest result, so that chains grow, and otherwise any value."""
         if not self.values or self.one_in(20):
-            return self.argument(random_array(self.rng, random_shape(self.rng), self.dtype()))
+            return self.fresh(random_shape(self.rng), self.dtype())
         return self.rng.choice(self.values) if self.one_in(3) else self.values[-1]
 
     def like(self, shape: Sequence[int], dtype: str) -> Value:
@@ -59,6 +61,12 @@ class Draft:
 
     def cast(self, x: Value, dtype: str) -> Value:
         return x if x.dtype == dtype else self.assign(f"{x}.astype(jnp.{dtype})")
+
+    def fresh(self, shape: tuple[int, ...], dtype: str) -> Value:
+        """A new argument."""
+        if self.exact:
+            return self.argument(random_array(self.rng, shape, dtype, ["integers"]))
+        return self.argument(random_array(self.rng, shape, dtype))
 
     def argument(self, array: RandomArray) -> Value:
         if math.prod(array.shape) > 2 * MOST_ELEMENTS:
@@ -87,7 +95,7 @@ class Draft:
     def _find(self, fits: Callable[[Value], bool], shape: Sequence[int], dtype: str) -> Value:
         if (fitting := list(filter(fits, self.values))) and not self.one_in(3):
             return self.cast(self.rng.choice(fitting), dtype)
-        return self.argument(random_array(self.rng, tuple(shape), dtype))
+        return self.fresh(tuple(shape), dtype)
 
 
 def _broadcasts(shape: tuple[int, ...], onto: tuple[int, ...]) -> bool:

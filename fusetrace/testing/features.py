@@ -25,6 +25,7 @@ def features(program: Program, lowered: Lowered) -> frozenset[str]:
         "empty value": any(0 in value.shape for value in program.values),
         "rank 0": any(not value.shape for value in program.values),
         "rank 5 or more": any(len(value.shape) >= 5 for value in program.values),
+        "small integers only": all(array.values in ("integers", "indices", "distinct") for array in arrays),
         "NaN, infinities or extremes": any(array.values == "special" for array in arrays),
     }
     return frozenset(reached | {f"program: {name}" for name, holds in traits.items() if holds})

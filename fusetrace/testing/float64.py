@@ -1,8 +1,7 @@
-"""Evaluate a jaxpr with every float held as a float64: precisely, correctly rounded, or with rounding noise."""
+"""Evaluate a jaxpr with every float held as a float64: precisely, or with the errors of a correct compiler."""
 
 import functools
-import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Set
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,40 +11,20 @@ import numpy as np
 from jax import lax
 from jax.extend.core import Literal
 
-from fusetrace.compat import Jaxpr, open_jaxpr, scan_counts
+from fusetrace.compat import Jaxpr, inner_jaxprs, open_jaxpr, scan_counts
 from fusetrace.testing.corrections import refined, true_result, with_longer_sums
+from fusetrace.testing.noise import FOREIGN, Noise, is_inexact, names, rounds
 from fusetrace.testing.subnormals import to_float32, to_float64
-from fusetrace.testing.xla import KEEPING_CASTS, quick_options
+from fusetrace.testing.xla import KEEPING_CASTS, options_for_many_runs, quick_options
 
-NOISE_ULPS = 2
-"""A noisy evaluation moves each inexact result by between half of this many epsilons and all of them."""
-
-
-def _names(text: str) -> frozenset[str]:
-    return frozenset(text.split())
-
-
-_INLINED = _names("jit closed_call core_call custom_jvp_call custom_vjp_call remat2 fusetrace_call")
-_COMBINING = _names("reduce reduce_window select_and_scatter scatter-add scatter-sub scatter-mul scatter-min "
+_INLINED = names("jit closed_call core_call custom_jvp_call custom_vjp_call remat2 fusetrace_call")
+_COMBINING = names("reduce reduce_window select_and_scatter scatter-add scatter-sub scatter-mul scatter-min "
                     "scatter-max scatter_add scatter_sub scatter_mul scatter_min scatter_max")  # fmt: skip
 """Primitives that hold a jaxpr on scalars."""
-_FORMAT_BOUND = _names(
+_FORMAT_BOUND = names(
     "bitcast_convert_type nextafter reduce_precision iota rng_uniform select_and_gather_add population_count mulhi"
 )
 """Primitives whose meaning depends on the format of their operands."""
-_FOREIGN = _names("pure_callback io_callback debug_callback debug_print ffi_call shard_map custom_linear_solve")
-"""Primitives that run code which we cannot widen."""
-_ACCUMULATING = _FOREIGN | _names(
-    "reduce reduce_sum reduce_prod reduce_window reduce_window_sum cumsum cumprod cumlogsumexp dot_general "
-    "conv_general_dilated fft scatter-add scatter-sub scatter-mul scatter_add scatter_sub scatter_mul "
-    "select_and_scatter_add polynomial"
-)
-"""Primitives whose error is relative to the size of their operands, which may cancel."""
-_INEXACT = _ACCUMULATING | _names(
-    "add add_any sub mul div fma square one_minus_square sqrt rsqrt cbrt pow integer_pow exp exp2 expm1 log log2 "
-    "log1p logistic sin cos tan asin acos atan atan2 sinh cosh tanh asinh acosh atanh erf erfc erf_inv lgamma "
-    "digamma polygamma zeta igamma igammac igamma_grad_a regularized_incomplete_beta bessel_i0e bessel_i1e"
-)
 _DTYPE_PARAMS = ("new_dtype", "dtype", "out_dtype", "preferred_element_type")
 
 
@@ -55,44 +34,63 @@ def evaluate_precisely(jaxpr: Jaxpr, args: Sequence[Any]) -> list[Any]:
     Arithmetic is in float64. What the program itself asks for stays: casts to a narrower type, bitcasts and
     random bits are done in the program's own types.
     """
-    return _evaluate_once(_Evaluator(), jaxpr, args)
+    options = quick_options(jaxpr) | KEEPING_CASTS
+    with jax.enable_x64(True):
+        return list(jax.jit(lambda args: _Evaluator().run(jaxpr, _widen_all(args)), compiler_options=options)(args))
 
 
-def evaluate_correctly_rounded(jaxpr: Jaxpr, args: Sequence[Any]) -> list[Any]:
-    """Like `evaluate_precisely`, but each op then rounds to its own type, as a kernel's does."""
-    return _evaluate_once(_Evaluator(rounds=True), jaxpr, args)
-
-
-def noisy_evaluator(jaxpr: Jaxpr, args: Sequence[Any]) -> Callable[[int], list[Any]]:
+def noisy_evaluator(jaxpr: Jaxpr, args: Sequence[Any]) -> Callable[..., list[Any]]:
     """A function from a seed to results that a correct compiler might give, with floats as float64.
 
-    Each inexact op is off by a few ulps of float32 (of float64, if that is its type), and then rounds to its own
-    type. Equal values get equal noise, so ties stay ties. Seeds `2k` and `2k + 1` err in opposite directions.
+    Each inexact op gets an error, which `noise.py` draws, and then rounds to its own type. With None for a seed, ops
+    only round.
     """
-    run = _jit_keeping_casts(jaxpr, lambda seed, args: _Evaluator(rounds=True, seed=seed).run(jaxpr, _widen_all(args)))
 
-    def evaluate(seed: int) -> list[Any]:
+    def run(noise: Noise, args: Sequence[Any]) -> list[Any]:
+        noisy_variables: set[Any] = set()
+        _find_noisy_variables(jaxpr, [False] * len(args), noisy_variables)
+        return _Evaluator(noise, frozenset(noisy_variables)).run(jaxpr, _widen_all(args))
+
+    jitted = jax.jit(run, compiler_options=options_for_many_runs(jaxpr) | KEEPING_CASTS)
+
+    def evaluate(seed: int | None, *, wide: bool = False, on_gpu: bool = False) -> list[Any]:
+        noise = Noise(np.uint32(seed or 0), np.float64(seed is not None), np.float64(wide), np.float64(on_gpu))
         with jax.enable_x64(True):
-            return list(run(np.uint32(seed), args))
+            return list(jitted(noise, args))
 
     return evaluate
 
 
-def _evaluate_once(evaluator: "_Evaluator", jaxpr: Jaxpr, args: Sequence[Any]) -> list[Any]:
-    with jax.enable_x64(True):
-        return list(_jit_keeping_casts(jaxpr, lambda args: evaluator.run(jaxpr, _widen_all(args)))(args))
+def _find_noisy_variables(jaxpr: Jaxpr, noisy_args: Sequence[bool], found: set[Any]) -> list[bool]:
+    """Adds the variables that may come from rounded arithmetic to `found`, and says which of the results may."""
+    invars = jaxpr.invars[len(jaxpr.invars) - len(noisy_args) :]
+    found.update(var for var, is_noisy in zip(invars, noisy_args, strict=True) if is_noisy)
+    for eqn in jaxpr.eqns:
+        operands = [_is_among(atom, found) for atom in eqn.invars]
+        if eqn.primitive.name in _INLINED:
+            results = _find_noisy_variables(_body(eqn), operands, found)
+        else:
+            bodies = inner_jaxprs(eqn)
+            for body in bodies:
+                _find_noisy_variables(body, [True] * len(body.invars), found)
+            results = [any(operands) or rounds(eqn) or bool(bodies)] * len(eqn.outvars)
+        found.update(var for var, is_noisy in zip(eqn.outvars, results, strict=True) if is_noisy)
+    return [_is_among(atom, found) for atom in jaxpr.outvars]
 
 
-def _jit_keeping_casts(jaxpr: Jaxpr, evaluate: Callable[..., Any]) -> Callable[..., Any]:
-    return jax.jit(evaluate, compiler_options=quick_options(jaxpr) | KEEPING_CASTS)
+def _is_among(atom: Any, variables: Set[Any]) -> bool:
+    return not isinstance(atom, Literal) and atom in variables
+
+
+def _body(eqn: Any) -> Any:
+    return eqn.params["jaxpr"] if "jaxpr" in eqn.params else eqn.params["call_jaxpr"]
 
 
 @dataclass(frozen=True)
 class _Evaluator:
-    rounds: bool = False
-    """Whether each op rounds to its own type."""
-    seed: jax.Array | None = None
-    """None for no noise."""
+    noise: Noise | None = None
+    """None for a precise evaluation."""
+    noisy_variables: frozenset[Any] = frozenset()
 
     def run(self, jaxpr: Jaxpr, args: Sequence[Any]) -> list[Any]:
         jaxpr, consts = open_jaxpr(jaxpr)
@@ -108,38 +106,26 @@ class _Evaluator:
         return [read(atom) for atom in jaxpr.outvars]
 
     def apply(self, eqn: Any, operands: list[Any]) -> Sequence[Any]:
-        name, params = eqn.primitive.name, eqn.params
+        name = eqn.primitive.name
         if name in _INLINED:
-            return self.run(params["jaxpr"] if "jaxpr" in params else params["call_jaxpr"], operands)
+            return self.run(_body(eqn), operands)
         if name in ("scan", "while", "cond"):
             return self.control_flow(eqn, operands)
+        if self.noise is None:
+            return with_longer_sums(eqn, operands, _compute(eqn, operands))
 
-        noisy = self.seed is not None and name in _INEXACT
-        if noisy and name in _ACCUMULATING:
-            axes = params.get("axes", ()) if name in ("reduce_sum", "reduce_prod") else ()
-            pairs = zip(operands, eqn.invars, strict=True)
-            operands = [self.shake(x, atom.aval, f"{name} operand", axes) for x, atom in pairs]
-        if _is_flushing_cast(eqn):
-            x = _widen(_narrow(operands[0], eqn.invars[0].aval))
-            results = [x != 0 if params["new_dtype"] == np.bool_ else _widen(_narrow(x, eqn.outvars[0].aval))]
-        elif _needs_own_types(eqn):
-            operands = [_narrow(x, atom.aval) for x, atom in zip(operands, eqn.invars, strict=True)]
-            corrected = true_result(eqn, operands)
-            results = _widen_all(_bind(eqn, operands, params) if corrected is None else [corrected])
+        is_noisy = any(_is_among(atom, self.noisy_variables) for atom in eqn.invars)
+        if is_noisy and _is_cast_to_16_bits(eqn):
+            (x,) = operands
+            # An integer may be the result of exact arithmetic, which leaves no choice in how it is rounded.
+            return [self.noise.round(x, eqn.params["new_dtype"], (jnp.floor(x) != x) | (jnp.abs(x) > 2**16))]
+        if rounds(eqn):
+            results = self.noise.apply(eqn, operands, functools.partial(_compute, eqn), is_noisy)
         else:
-            results = _bind(eqn, operands, {key: _widen_param(key, value) for key, value in params.items()})
-            results = refined(eqn, operands, results)
-            if self.seed is None:
-                results = with_longer_sums(eqn, operands, results)
-        if name == "convert_element_type" and eqn.invars[0].aval.dtype == np.bool_:
-            # XLA would turn a product with this mask into a select, which makes 0 of NaN times 0.
-            results = lax.optimization_barrier(results)
-        if noisy:
-            # Each prefix rounds in its own way. A cumsum is left out, as it is often exact.
-            axes = (params["axis"],) if name == "cumlogsumexp" else ()
-            results = [self.shake(x, var.aval, name, axes) for x, var in zip(results, eqn.outvars, strict=True)]
-        if self.rounds and (name in _INEXACT or _may_leave_its_format(eqn)):
-            results = [_widen(_narrow(x, var.aval)) for x, var in zip(results, eqn.outvars, strict=True)]
+            results = _compute(eqn, operands)
+        if rounds(eqn) or _may_leave_its_format(eqn):
+            pairs = zip(results, eqn.outvars, strict=True)
+            results = [_widen(_narrow(x, var.aval)) if _is_tiny_float(var.aval) else x for x, var in pairs]
         return results
 
     def control_flow(self, eqn: Any, operands: list[Any]) -> Sequence[Any]:
@@ -174,28 +160,35 @@ class _Evaluator:
             for new, old in zip(stepped, carry, strict=True)
         ]
 
-    def shake(self, x: Any, aval: Any, salt: str, ordered_axes: Sequence[int] = ()) -> Any:
-        """`x` with a relative error that depends on the seed, the salt and the leading bits of each element.
 
-        For half of the seeds it also depends on the position along `ordered_axes`, since the same terms in another
-        order may have another sum.
-        """
-        if not _is_inexact(aval) or self.seed is None:
-            return x
-        epsilon = min(float(jnp.finfo(aval.dtype).eps), float(jnp.finfo(np.float32).eps))
-        leading_bits = (lax.bitcast_convert_type(x.real, np.uint64) >> 40).astype(np.uint32)
-        for axis in ordered_axes:
-            leading_bits = _scramble(leading_bits) + lax.broadcasted_iota(np.uint32, x.shape, axis) * (self.seed & 4)
-        noise = _scramble(leading_bits ^ _scramble(self.seed // 2 + np.uint32(zlib.crc32(salt.encode()))))
-        size = NOISE_ULPS * epsilon * (0.5 + noise.astype(np.float64) / 2.0**33)
-        return x * (1 + jnp.where((noise ^ self.seed) & 1, size, -size))
+def _compute(eqn: Any, operands: Sequence[Any]) -> list[Any]:
+    """The equation's results in float64, or in its own types where its meaning depends on them."""
+    params = eqn.params
+    if _is_flushing_cast(eqn):
+        x = _widen(_narrow(operands[0], eqn.invars[0].aval))
+        return [x != 0 if params["new_dtype"] == np.bool_ else _widen(_narrow(x, eqn.outvars[0].aval))]
+    if _needs_own_types(eqn):
+        operands = [_narrow(x, atom.aval) for x, atom in zip(operands, eqn.invars, strict=True)]
+        corrected = true_result(eqn, operands)
+        results = _widen_all(_bind(eqn, operands, params) if corrected is None else [corrected])
+    else:
+        results = _bind(eqn, operands, {key: _widen_param(key, value) for key, value in params.items()})
+        results = refined(eqn, operands, results)
+    if eqn.primitive.name == "convert_element_type" and eqn.invars[0].aval.dtype == np.bool_:
+        # XLA would turn a product with this mask into a select, which makes 0 of NaN times 0.
+        return list(lax.optimization_barrier(results))
+    return results
 
 
-def _scramble(word: Any) -> Any:
-    """The finaliser of MurmurHash3."""
-    word = (word ^ (word >> 16)) * np.uint32(0x85EBCA6B)
-    word = (word ^ (word >> 13)) * np.uint32(0xC2B2AE35)
-    return word ^ (word >> 16)
+def _is_cast_to_16_bits(eqn: Any) -> bool:
+    if eqn.primitive.name != "convert_element_type":
+        return False
+    return eqn.invars[0].aval.dtype == np.float32 and eqn.params["new_dtype"] in (jnp.bfloat16, jnp.float16)
+
+
+def _is_tiny_float(aval: Any) -> bool:
+    """Whether it is an 8-bit or 4-bit float. Each has its own way to overflow, so JAX's casts round to them."""
+    return is_inexact(aval) and aval.dtype.itemsize == 1
 
 
 def _is_flushing_cast(eqn: Any) -> bool:
@@ -211,7 +204,7 @@ def _needs_own_types(eqn: Any) -> bool:
     if name == "convert_element_type":
         return not _holds(eqn.outvars[0].aval, eqn.invars[0].aval)
     holds_jaxpr = any(hasattr(value, "eqns") for value in eqn.params.values())
-    return name in _FORMAT_BOUND or name in _FOREIGN or (holds_jaxpr and name not in _COMBINING)
+    return name in _FORMAT_BOUND or name in FOREIGN or (holds_jaxpr and name not in _COMBINING)
 
 
 def _may_leave_its_format(eqn: Any) -> bool:
@@ -221,7 +214,7 @@ def _may_leave_its_format(eqn: Any) -> bool:
 
 def _holds(target: Any, source: Any) -> bool:
     """Whether both are floats, and a cast from `source` to `target` never rounds."""
-    if not (_is_inexact(target) and _is_inexact(source)):
+    if not (is_inexact(target) and is_inexact(source)):
         return False
     wide, narrow = jnp.finfo(target.dtype), jnp.finfo(source.dtype)
     return wide.nmant >= narrow.nmant and wide.maxexp >= narrow.maxexp and wide.bits >= max(narrow.bits, 16)
@@ -242,10 +235,6 @@ def _widen_param(key: str, value: Any) -> Any:
     return value
 
 
-def _is_inexact(value: Any) -> bool:
-    return hasattr(value, "dtype") and jnp.issubdtype(value.dtype, jnp.inexact)
-
-
 def _wide_dtype(dtype: Any) -> Any:
     if jnp.issubdtype(dtype, jnp.complexfloating):
         return np.dtype(np.complex128)
@@ -253,7 +242,7 @@ def _wide_dtype(dtype: Any) -> Any:
 
 
 def _widen(x: Any) -> Any:
-    if _is_inexact(x):
+    if is_inexact(x):
         return lax.convert_element_type(x, np.complex128) if x.dtype.kind == "c" else to_float64(x)
     return jnp.asarray(x) if isinstance(x, np.ndarray) and x.dtype != jax.dtypes.float0 else x
 
@@ -264,6 +253,6 @@ def _widen_all(values: Sequence[Any]) -> list[Any]:
 
 def _narrow(x: Any, aval: Any) -> Any:
     """Back to the program's own type. A narrow op computes in float32, so that is the first rounding."""
-    if not _is_inexact(aval):
+    if not is_inexact(aval):
         return x
     return (to_float32(x) if aval.dtype.itemsize <= 4 else x).astype(aval.dtype)

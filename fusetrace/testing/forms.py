@@ -5,6 +5,7 @@ FLOAT_UNARY = (
     "jax.nn.gelu({x})", "jax.nn.silu({x})", "jnp.exp(jnp.clip({x}, -8, 8))", "jnp.sqrt(jnp.abs({x}))",
     "lax.rsqrt({x} * {x} + 1)", "jnp.log({x})", "jnp.sqrt({x})", "jnp.floor({x})", "jnp.round({x} * 4)", "1 / {x}",
 )  # fmt: skip
+EXACT_UNARY = ("-{x}", "jnp.abs({x})", "{x} * {x}", "{x} * 3", "{x} + 1", "jax.nn.relu({x})", "jnp.clip({x}, -2, 2)")
 RARE_FLOAT_UNARY = (
     "jnp.ceil({x})", "lax.round({x})", "jnp.sign({x})", "jnp.sin({x})", "jnp.cos({x})", "jnp.tan({x})",
     "jnp.log1p({x})", "jnp.expm1({x})", "jnp.exp2(jnp.clip({x}, -8, 8))", "jnp.cbrt({x})", "jnp.arctan({x})",
@@ -26,6 +27,7 @@ INTEGER_UNARY = (
 )  # fmt: skip
 ORDERING = ("jnp.maximum({x}, {y})", "jnp.minimum({x}, {y})", "{x} < {y}", "{x} >= {y}", "{x} == {y}", "{x} != {y}")
 _ARITHMETIC = ("{x} + {y}", "{x} - {y}", "{x} * {y}") * 5 + ORDERING
+EXACT_BINARY = (*_ARITHMETIC, "{x} * {y} + {x}", "{x} - {x} * {y}")
 FLOAT_BINARY = (
     *_ARITHMETIC, "{x} / {y}", "{x} / (jnp.abs({y}) + 1)", "{x} * {y} + {x}", "jnp.fmod({x}, {y})",
     "jnp.logaddexp({x}, {y})", "(jnp.abs({x}) + 1) ** jnp.tanh({y})", "jnp.arctan2({x}, {y})", "{x} <= {y}",

@@ -17,7 +17,7 @@ H100 = Target()
 
 def random_program(rng: Random, *, most_operations: int = 12, gpu: Target = H100) -> Program:
     """A graph of ops with one or more outputs, or its gradient, for a target that `gpu` can run."""
-    draft = Draft(rng, x64=rng.randrange(8) == 7)
+    draft = Draft(rng, x64=rng.randrange(8) == 7, exact=rng.randrange(4) == 3)
     draft.subject()
     for _ in range(most_operations):
         _add_operation(draft)

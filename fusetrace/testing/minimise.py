@@ -35,6 +35,7 @@ def _simplifications(program: Program) -> Iterator[Program]:
     for value in reversed(computed):
         if (value.name,) != program.outputs:
             yield _with_argument(program, value, RandomArray(value.shape, value.dtype))
+            yield _with_argument(program, value, RandomArray(value.shape, value.dtype, "integers"))
     yield replace(program, target=None)
     for value in program.values:
         if array := value.array:

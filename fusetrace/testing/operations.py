@@ -73,13 +73,13 @@ def _indices(draft: Draft, shape: tuple[int, ...], extent: int) -> Value:
 def unary(draft: Draft, x: Value) -> str:
     if x.dtype == "bool":
         return f"~{x}"
-    floats = forms.RARE_FLOAT_UNARY if draft.one_in(4) else forms.FLOAT_UNARY
+    floats = forms.EXACT_UNARY if draft.exact else forms.RARE_FLOAT_UNARY if draft.one_in(4) else forms.FLOAT_UNARY
     return draft.rng.choice(floats if _is_float(x) else forms.INTEGER_UNARY).format(x=x)
 
 
 @weight(1)
 def special(draft: Draft, x: Value) -> str:
-    if x.dtype not in ("float32", "float64") or not draft.one_in(2):
+    if draft.exact or x.dtype not in ("float32", "float64") or not draft.one_in(2):
         raise Unsuitable
     a, b = (draft.assign(f"jnp.tanh(jnp.nan_to_num({each})) + 2") for each in (x, draft.like(x.shape, x.dtype)))
     return draft.rng.choice(forms.SPECIAL_FUNCTIONS).format(a=a, b=b)
@@ -96,13 +96,11 @@ def primitive(draft: Draft, x: Value) -> str:
 
 @weight(16)
 def binary(draft: Draft, x: Value) -> str:
-    choices = (
-        forms.FLOAT_BINARY
-        if _is_float(x)
-        else forms.BITWISE + forms.ORDERING
-        if x.dtype == "bool"
-        else forms.INTEGER_BINARY
-    )
+    choices: tuple[str, ...]
+    if _is_float(x):
+        choices = forms.EXACT_BINARY if draft.exact else forms.FLOAT_BINARY
+    else:
+        choices = forms.BITWISE + forms.ORDERING if x.dtype == "bool" else forms.INTEGER_BINARY
     operands = [x, draft.partner(x)]
     draft.rng.shuffle(operands)
     form = draft.rng.choice(choices)
@@ -220,7 +218,14 @@ def reduce(draft: Draft, x: Value) -> str:
         zero = f"{x}.dtype.type(0)"
         both = f"lax.reduce(({x}, ~{x}), ({zero}, {zero}), lambda a, b: (a[0] ^ b[0], a[1] | b[1]), {axes})"
         return f"jnp.stack({both})"
-    names = ["sum", "sum", "sum", "max", "min", *(("mean", "var") if _is_float(x) else ("any", "all"))]
+    names = [
+        "sum",
+        "sum",
+        "sum",
+        "max",
+        "min",
+        *(("mean", "var") * (not draft.exact) if _is_float(x) else ("any", "all")),
+    ]
     if not _is_float(x) or math.prod(x.shape[axis] for axis in axes) <= _LONGEST_PRODUCT:
         names.append("prod")
     return f"{x}.{draft.rng.choice(names)}({axes}{', keepdims=True' * draft.one_in(2)})"
@@ -228,14 +233,14 @@ def reduce(draft: Draft, x: Value) -> str:
 
 @weight(8)
 def normalise(draft: Draft, x: Value) -> str:
-    choices = forms.ANY_NORMALISATIONS + forms.NORMALISATIONS * _is_float(x)
+    choices = forms.ANY_NORMALISATIONS + forms.NORMALISATIONS * (_is_float(x) and not draft.exact)
     return draft.rng.choice(choices).format(x=x, axes=_reduced_axes(draft, x))
 
 
 @weight(4)
 def cumulate(draft: Draft, x: Value) -> str:
     axis, names = draft.axis(x), ["cumsum", "cumsum", "cumsum", "cummax", "cummin"]
-    if _is_float(x):
+    if _is_float(x) and not draft.exact:
         names.append("cumlogsumexp")
     if not _is_float(x) or x.shape[axis] <= _LONGEST_PRODUCT:
         names.append("cumprod")

@@ -8,17 +8,15 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from numpy.typing import NDArray
 
 from fusetrace.frontend.call import left_to_xla
-from fusetrace.testing.float64 import evaluate_correctly_rounded, evaluate_precisely, noisy_evaluator
+from fusetrace.testing.elements import ULPS, Array, Ranges, as_reals, position, working_type
+from fusetrace.testing.float64 import evaluate_precisely, noisy_evaluator
 from fusetrace.testing.xla import has_rounding_library_call, jit_reference
 
-ULPS = 4
-"""Added to twice JAX's error: epsilons of float64 for a float64 result, and of float32 for every other."""
-NOISY_EVALUATIONS = 16
-
-Array = NDArray[Any]
+NARROW_EVALUATIONS = 16
+WIDE_EVALUATIONS = 64
+"""The most evaluations with each kind of noise. Only a result that is about to fail needs them all."""
 
 
 class Oracle:
@@ -33,6 +31,8 @@ class Oracle:
             self._expected = jit_reference(fn, args, exact=exact)(*self._args)
         self._jitted = _on_host(self._expected)
         self._by_device: dict[Any, list[list[Array]]] = {}
+        self._by_seed: dict[int | None, list[Array]] = {}
+        self._ranges: dict[tuple[int, Any], tuple[Ranges, Iterator[list[Array]]]] = {}
 
     def objection(self, results: Any) -> str | None:
         """What is wrong with `results`, or None if they keep the accuracy promise."""
@@ -48,9 +48,9 @@ class Oracle:
     def objection_to_values(self, leaves: Sequence[Any]) -> str | None:
         """Like `objection`, for flattened results that have the right types."""
         with left_to_xla(True):
-            for position, (got, leaf) in enumerate(zip(_on_host(leaves), leaves, strict=True)):
-                if problem := self._judge(position, got, self._library_device(leaf)):
-                    return f"{self._names[position]} {problem}"
+            for number, (got, leaf) in enumerate(zip(_on_host(leaves), leaves, strict=True)):
+                if problem := self._judge(number, got, self._library_device(leaf)):
+                    return f"{self._names[number]} {problem}"
         return None
 
     def objection_to_arguments(self, args: Sequence[Any]) -> str | None:
@@ -77,47 +77,78 @@ class Oracle:
         device, *others = result.devices()
         return None if others or device == self._cpu else device
 
-    def _judge(self, position: int, got: Array, device: Any) -> str | None:
-        jitted = self._jitted[position]
+    def _judge(self, number: int, got: Array, device: Any) -> str | None:
+        jitted = self._jitted[number]
         unequal = ~_identical(got, jitted)
         if not unequal.any():
             return None
         if self._exact:
             return _describe_elements("differs from JAX's", unequal, got, jitted)
-        problem = None
-        for by_jax, noisy in self._growing_evidence(position, device):
-            if jnp.issubdtype(got.dtype, jnp.inexact):
-                problem = _judge_floats(got, [*by_jax, *noisy], self._precise[position])
-            else:
-                problem = _judge_integers(got, by_jax, noisy)
-            if problem is None:
-                break
+        if not jnp.issubdtype(got.dtype, jnp.inexact):
+            return self._judge_whole(number, device, functools.partial(_judge_integers, got))
+        precise = self._precise[number]
+        return self._judge_whole(
+            number, device, lambda by_jax, noisy: _judge_floats(got, by_jax + noisy, precise)
+        ) or self._judge_elements(number, got, device)
+
+    def _judge_whole(
+        self, number: int, device: Any, judge: Callable[[list[Array], list[Array]], str | None]
+    ) -> str | None:
+        """Asks `judge`, with more of JAX's own values and of noisy ones each time, until it has no objection."""
+        by_jax, noisy = [self._jitted[number]], list[Array]()
+        if (problem := judge(by_jax, noisy)) is None:
+            return None
+        # Narrow ops often land exactly halfway. Noise moves those, where a kernel rounds them to even.
+        noisy.append(self._with_narrow_noise(None)[number])
+        for seeds in _doubling_batches(NARROW_EVALUATIONS):
+            noisy += [self._with_narrow_noise(seed)[number] for seed in seeds]
+            if (problem := judge(by_jax, noisy)) is None:
+                return None
+        for others in self._other_ways_of_jax(number, device):
+            by_jax += others
+            if (problem := judge(by_jax, noisy)) is None:
+                return None
         return problem
 
-    def _growing_evidence(self, position: int, device: Any) -> Iterator[tuple[list[Array], list[Array]]]:
-        """JAX's own values of one result and noisy ones: more of them each time, the cheapest first."""
-        by_jax = [self._jitted[position]]
-        yield by_jax, []
-        noisy = []
-        for seed in range(NOISY_EVALUATIONS):
+    def _judge_elements(self, number: int, got: Array, device: Any) -> str | None:
+        """Widens the elements' ranges by more evaluations, until they hold `got` or there are no more."""
+        if (number, device) not in self._ranges:
+            ranges = Ranges(self._precise[number], got.dtype)
+            ranges.add(self._jitted[number])
+            self._ranges[number, device] = ranges, self._evidence_on_elements(number, device)
+        ranges, evidence = self._ranges[number, device]
+        while (problem := ranges.objection(got)) and (evaluations := next(evidence, None)):
+            for evaluation in evaluations:
+                ranges.add(evaluation)
+        return problem
+
+    def _evidence_on_elements(self, number: int, device: Any) -> Iterator[list[Array]]:
+        """Batches of evaluations of one result, the cheapest first."""
+        yield [self._with_narrow_noise(None)[number]]
+        on_gpu = device is not None and device.platform == "gpu"
+        for seed in range(0, WIDE_EVALUATIONS, 2):
             with jax.default_device(self._cpu):
-                noisy.append(_on_host(self._noisy(seed)[position])[0])
-            if (seed + 1).bit_count() == 1:
-                yield by_jax, noisy
-        # Narrow ops often land exactly halfway. Noise moves all of those, where a kernel rounds them to even.
-        noisy.append(self._correctly_rounded[position])
-        yield by_jax, noisy
-        # The other two use YNNPACK. A NaN that it drops must not excuse one that we drop.
-        jitted, precise = by_jax[0], self._precise[position]
+                pair = _on_host([self._noisy(each, wide=True, on_gpu=on_gpu)[number] for each in (seed, seed + 1)])
+            yield pair
+        yield [self._with_narrow_noise(seed)[number] for seed in range(NARROW_EVALUATIONS)]
+        yield from self._other_ways_of_jax(number, device)
+
+    def _other_ways_of_jax(self, number: int, device: Any) -> Iterator[list[Array]]:
+        """Batches of JAX's values of one result, besides the first reference."""
+        # These use YNNPACK. A NaN that it drops must not excuse one that we drop.
+        jitted, precise = self._jitted[number], self._precise[number]
         surely_nan = (jitted != jitted) & (precise != precise)
-        by_jax.append(np.where(surely_nan, jitted, self._jitted_by_default[position]))
-        yield by_jax, noisy
-        by_jax.append(np.where(surely_nan, jitted, self._op_by_op[position]))
-        yield by_jax, noisy
+        yield [np.where(surely_nan, jitted, self._jitted_by_default[number])]
+        yield [np.where(surely_nan, jitted, self._op_by_op[number])]
         # A library call is XLA's work, and a GPU's may be several times less accurate than the CPU's.
         if device is not None and has_rounding_library_call(self._jaxpr):
-            by_jax += [np.where(surely_nan, jitted, results[position]) for results in self._evaluated_on(device)]
-            yield by_jax, noisy
+            yield [np.where(surely_nan, jitted, results[number]) for results in self._evaluated_on(device)]
+
+    def _with_narrow_noise(self, seed: int | None) -> list[Array]:
+        if seed not in self._by_seed:
+            with jax.default_device(self._cpu):
+                self._by_seed[seed] = _on_host(self._noisy(seed))
+        return self._by_seed[seed]
 
     def _evaluated_on(self, device: Any) -> list[list[Array]]:
         """JAX's results there, jitted and op by op."""
@@ -154,13 +185,15 @@ class Oracle:
             return _on_host(evaluate_precisely(self._jaxpr, jax.tree.leaves(self._args)))
 
     @functools.cached_property
-    def _correctly_rounded(self) -> list[Array]:
-        with jax.default_device(self._cpu):
-            return _on_host(evaluate_correctly_rounded(self._jaxpr, jax.tree.leaves(self._args)))
-
-    @functools.cached_property
-    def _noisy(self) -> Callable[[int], list[Any]]:
+    def _noisy(self) -> Callable[..., list[Any]]:
         return noisy_evaluator(self._jaxpr, jax.tree.leaves(self._args))
+
+
+def _doubling_batches(count: int) -> Iterator[range]:
+    """The numbers below `count`, a power of two, in batches that each double the total."""
+    yield range(1)
+    for exponent in range(count.bit_length() - 1):
+        yield range(2**exponent, 2 ** (exponent + 1))
 
 
 def _judge_integers(got: Array, by_jax: list[Array], noisy: list[Array]) -> str | None:
@@ -176,8 +209,8 @@ def _judge_integers(got: Array, by_jax: list[Array], noisy: list[Array]) -> str 
 
 def _judge_floats(got: Array, others: list[Array], precise: Array) -> str | None:
     """NaN and infinities are where another evaluation has them, and the error is at most twice the largest one."""
-    info = jnp.finfo(np.float64 if jnp.finfo(got.dtype).bits == 64 else np.float32)
-    value, truth, peers = _as_reals(got), _as_reals(precise), [_as_reals(other) for other in others]
+    info = working_type(got.dtype)
+    value, truth, peers = as_reals(got), as_reals(precise), [as_reals(other) for other in others]
     misplaced = np.logical_and.reduce([_category(value) != _category(peer) for peer in peers])
     # The true 0/0 is NaN, even where rounding errors leave JAX a finite quotient.
     misplaced &= np.isfinite(truth) | (_category(value) != _category(truth))
@@ -196,7 +229,7 @@ def _judge_floats(got: Array, others: list[Array], precise: Array) -> str | None
     if distance(value) <= allowed:
         return None
     scale, kind = (size, "relative") if size else (1.0, "absolute")
-    worst = _position(np.argmax(np.abs(np.where(measured, value, 0) - np.where(measured, truth, 0))), value)
+    worst = position(np.argmax(np.abs(np.where(measured, value, 0) - np.where(measured, truth, 0))), value)
     return (
         f"has an L2 error ({kind}) of {distance(value) / scale:.3g}, where JAX's is {distance(peers[0]) / scale:.3g} "
         f"and {allowed / scale:.3g} is allowed; at {list(worst)} it is {value[worst]}, and should be {truth[worst]}"
@@ -213,30 +246,21 @@ def _category(values: Array) -> Array:
     return np.where(np.isnan(values), 2, np.where(np.isinf(values), np.sign(values), 0))
 
 
-def _as_reals(values: Array) -> Array:
-    with np.errstate(invalid="ignore"):  # A signalling NaN.
-        return (np.stack([values.real, values.imag], -1) if values.dtype.kind == "c" else values).astype(np.float64)
-
-
 def _identical(a: Array, b: Array) -> Array:
     """Element by element. All NaNs are alike, and the two zeros are not."""
     if not jnp.issubdtype(a.dtype, jnp.inexact):
         return np.asarray(a == b)
-    x, y = _as_reals(a), _as_reals(b)
+    x, y = as_reals(a), as_reals(b)
     same = ((x == y) & (np.signbit(x) == np.signbit(y))) | (np.isnan(x) & np.isnan(y))
     return np.asarray(same.all(-1) if a.dtype.kind == "c" else same)
 
 
 def _describe_elements(problem: str, wrong: Array, got: Array, expected: Array) -> str:
-    first = _position(np.argmax(wrong), wrong)
+    first = position(np.argmax(wrong), wrong)
     return (
         f"{problem} at {np.count_nonzero(wrong)} of {wrong.size} elements; "
         f"at {list(first)} it is {got[first]}, and should be {expected[first]}"
     )
-
-
-def _position(flat: Any, array: Array) -> tuple[int, ...]:
-    return tuple(int(coordinate) for coordinate in np.unravel_index(flat, array.shape))
 
 
 def _type(value: Any) -> str:

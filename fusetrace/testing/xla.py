@@ -18,6 +18,7 @@ KEEPING_CASTS = {"xla_allow_excess_precision": False}
 
 _UNOPTIMISED = {"xla_backend_optimization_level": 0, "xla_cpu_parallel_codegen_split_count": 1}
 _SMALL_ELEMENTS = 1 << 20
+_ELEMENTS_PER_EQUATION = 1 << 16
 _FEW_EQUATIONS = 300
 _FEW_SHIFTS = 8
 _NARROW_TYPES = ("float8", "float4", "int4", "uint4")
@@ -33,6 +34,13 @@ def jit_reference(fn: Callable[..., Any], args: Sequence[Any], *, exact: bool = 
 def quick_options(jaxpr: Jaxpr) -> dict[str, Any]:
     """For code that runs only a few times."""
     return WITHOUT_YNNPACK | _UNOPTIMISED | (compat.OLD_CPU_EMITTERS if _suits_the_old_emitters(jaxpr) else {})
+
+
+def options_for_many_runs(jaxpr: Jaxpr) -> dict[str, Any]:
+    """For code that may run dozens of times: optimised if that is likely to take less time in all."""
+    elements = sum(getattr(var.aval, "size", 0) for eqn in _equations(jaxpr) for var in eqn.outvars)
+    is_large = elements > _ELEMENTS_PER_EQUATION * sum(1 for _ in _equations(jaxpr))
+    return {key: value for key, value in quick_options(jaxpr).items() if not (is_large and key in _UNOPTIMISED)}
 
 
 def has_rounding_library_call(jaxpr: Jaxpr) -> bool:

@@ -1,0 +1,292 @@
+"""A model of the rounding errors that a correct compiler may make, drawn at random for each op.
+
+Narrow noise is as large as a good compiler's errors are on average, and serves the rule on a result's L2 error.
+Wide noise is as large as they can be in one element, and serves the rule on each element.
+"""
+
+import functools
+import math
+import zlib
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from fusetrace.tracer.opaque import LIBRARY, ROUNDING_FAMILIES
+
+NOISE_ULPS = 2
+"""Narrow noise moves each inexact result by between half of this many epsilons and all of them."""
+
+_FLOAT32_EPS = float(np.finfo(np.float32).eps)
+_TF32_EPS = 2.0**-10
+_LONGEST_RUN = 128
+"""A kernel adds no more terms than this one after another. Longer sums are trees, or are compensated."""
+_NOT_AN_INTEGER = 2.0**60
+"""Stands for such a term, and is too large to be part of any exact sum."""
+
+
+def names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+FOREIGN = names("pure_callback io_callback debug_callback debug_print ffi_call shard_map custom_linear_solve")
+"""Primitives that run code which we cannot widen."""
+_SCATTER_SUMS = names("scatter-add scatter-sub scatter_add scatter_sub")
+_SUMS = _SCATTER_SUMS | names("reduce_sum reduce_window_sum cumsum dot_general conv_general_dilated")
+_LONG_PRODUCTS = names("reduce_prod cumprod")
+_ADDITIONS = names("add add_any sub")
+_PRODUCTS = names("mul square integer_pow")
+_ALGORITHMS = frozenset(name for name, family in LIBRARY.items() if family in ROUNDING_FAMILIES) - _SUMS
+"""Transforms, solves and the like. Their error in any element is relative to the largest one."""
+_ACCUMULATING = (_SUMS | _LONG_PRODUCTS | FOREIGN | _ALGORITHMS) | names(
+    "reduce reduce_window cumlogsumexp scatter-mul scatter_mul select_and_scatter_add polynomial"
+)
+"""Primitives whose error is relative to the size of their operands, which may cancel."""
+_INEXACT = (_ACCUMULATING | _ADDITIONS | _PRODUCTS) | names(
+    "div fma one_minus_square sqrt rsqrt cbrt pow exp exp2 expm1 log log2 log1p logistic sin cos tan asin acos atan "
+    "atan2 sinh cosh tanh asinh acosh atanh erf erfc erf_inv lgamma digamma polygamma zeta igamma igammac "
+    "igamma_grad_a regularized_incomplete_beta bessel_i0e bessel_i1e"
+)
+
+Compute = Callable[[Sequence[Any]], list[Any]]
+"""An equation's primitive, in float64, on the given operands."""
+
+
+def is_inexact(value: Any) -> bool:
+    return hasattr(value, "dtype") and jnp.issubdtype(value.dtype, jnp.inexact)
+
+
+def rounds(eqn: Any) -> bool:
+    """Whether the equation is float arithmetic, whose true result its type may be unable to hold."""
+    if eqn.primitive.name in ("abs", "sign"):
+        return bool(eqn.invars[0].aval.dtype.kind == "c")
+    return eqn.primitive.name in _INEXACT and any(is_inexact(var.aval) for var in eqn.outvars)
+
+
+class Noise(NamedTuple):
+    """One draw of errors. Its fields are traced, so that one executable serves every draw.
+
+    Equal values get equal errors, so ties stay ties. Seeds `2k` and `2k + 1` err in opposite directions.
+    """
+
+    seed: Any
+    narrow: Any
+    """1.0, or 0.0 for an evaluation that only rounds."""
+    wide: Any
+    """1.0 to add the wide noise, or else 0.0."""
+    on_gpu: Any
+    """1.0 if matrix products and convolutions ran in a GPU's libraries, or else 0.0."""
+
+    def apply(self, eqn: Any, operands: Sequence[Any], compute: Compute, is_noisy: bool) -> list[Any]:
+        """The results of an equation that `rounds`, with errors, and rounded to their own types.
+
+        `is_noisy` says whether the operands may have errors already.
+        """
+        name = eqn.primitive.name
+        if name in _SUMS | _LONG_PRODUCTS:
+            return [self._accumulate(eqn, operands, compute)]
+        results = compute(self._shake_operands(eqn, operands) if name in _ACCUMULATING else operands)
+        return [
+            self._finish(eqn, operands, result, var.aval.dtype, is_noisy) if is_inexact(result) else result
+            for result, var in zip(results, eqn.outvars, strict=True)
+        ]
+
+    def round(self, x: Any, dtype: Any, may_vary: Any = True) -> Any:
+        """`x` in the precision of `dtype`, still as a float64. Only float32, float16 and bfloat16 are rounded here.
+
+        A compiler may skip a rounding to 16 bits, or round a scaled value in its place. So most draws of wide noise
+        choose between the two neighbours at random, the nearer one more often.
+        """
+        if x.dtype.kind == "c":
+            return lax.complex(*(self.round(part, jnp.finfo(dtype).dtype) for part in (x.real, x.imag)))
+        if dtype == np.float32:
+            return _round(x, 0.0, np.dtype(dtype))
+        if dtype not in (jnp.bfloat16, jnp.float16):
+            return x
+        is_random = may_vary & (self.wide > 0) & (self.seed & 6 != 0)
+        return _round(x, jnp.where(is_random, _uniform(_hash(x, self._key("rounding"))) - 0.5, 0), np.dtype(dtype))
+
+    def _finish(self, eqn: Any, operands: Sequence[Any], result: Any, dtype: Any, is_noisy: bool) -> Any:
+        """The result of any op but a sum or a long product, with its error."""
+        name, size = eqn.primitive.name, _size(result)
+        ulps = self.narrow * NOISE_ULPS * size + self.wide * _wide_error(eqn, operands, result, is_noisy)
+        exact = _is_exact(eqn, operands, result, dtype)
+        # Each prefix rounds in its own way.
+        axes = (eqn.params["axis"],) if name == "cumlogsumexp" else ()
+        moved = self._move(result, jnp.where(exact, 0, _epsilon(dtype) * ulps), name, axes)
+        if name in _ADDITIONS and dtype.kind != "c":
+            moved = self._either_zero(moved, operands[0] == 0)
+        # The product of two 16-bit floats is exact in float32, yet its rounding is still the compiler's choice.
+        return self.round(moved, dtype, ~(exact & _is_integer(result)))
+
+    def _accumulate(self, eqn: Any, operands: Sequence[Any], compute: Compute) -> Any:
+        """A sum or a long product, whose terms a compiler may take in any order."""
+        name, dtype = eqn.primitive.name, eqn.outvars[0].aval.dtype
+        sign = -1 if name.endswith("sub") else 1
+
+        def total(measure: Callable[[Any], Any]) -> Any:
+            terms = [measure(x).astype(x.dtype) if is_inexact(x) else x for x in operands]
+            if name in ("dot_general", "conv_general_dilated"):
+                terms = [x if is_inexact(x) else jnp.abs(x) for x in terms]
+            return jnp.abs(compute([*terms[:-1], sign * terms[-1]] if sign < 0 else terms)[0])
+
+        # A scatter adds in memory, and so in its own type. Everything else accumulates in float32 at least.
+        epsilon = float(jnp.finfo(dtype).eps) if name in _SCATTER_SUMS else _epsilon(dtype)
+        coarse = self.wide * self.on_gpu * _TF32_EPS * _may_use_tf32(eqn)
+        largest = jnp.where(coarse > 0, 2 / _TF32_EPS, _NOT_AN_INTEGER)
+        # If all terms are integers and their sizes add up to one that the type holds, so does every partial sum.
+        bound = total(lambda x: jnp.where(_is_integer(x) & (_size(x) <= largest), _size(x), _NOT_AN_INTEGER))
+        exact = bound <= 2 / epsilon
+
+        (true,), (shaken,) = compute(operands), compute(self._shake_operands(eqn, operands, coarse))
+        size, magnitude = _size(shaken), total(_size)
+        count = total(lambda x: jnp.ones(x.shape)) if name in _SCATTER_SUMS else _terms_in_a_run(eqn)
+        # Terms that cancel leave errors of their own size, and terms of one sign leave errors that pile up.
+        wide = epsilon * (magnitude + jnp.sqrt(count) / 2 * size) + coarse * size
+        if name in _SCATTER_SUMS:
+            wide = jnp.where(count > 1, wide, 0)
+            exact |= count == 1
+        if name == "conv_general_dilated":
+            # cuDNN may go through Winograd's or Fourier's transform, which spreads errors and is never exact.
+            wide += self.on_gpu * 4 * epsilon * _largest(magnitude)
+            exact &= self.on_gpu == 0
+        moved = self._move(shaken, self.narrow * NOISE_ULPS * _epsilon(dtype) * size + self.wide * wide, name)
+        return self.round(self._either_zero(jnp.where(exact, true, moved), name in _SUMS), dtype, ~exact)
+
+    def _shake_operands(self, eqn: Any, operands: Sequence[Any], coarse: Any = 0.0) -> list[Any]:
+        name = eqn.primitive.name
+        axes = eqn.params["axes"] if name in ("reduce_sum", "reduce_prod") else ()
+
+        def shake(x: Any, dtype: Any) -> Any:
+            relative = (self.narrow * NOISE_ULPS + self.wide * 2 * (name not in _SUMS)) * _epsilon(dtype) + coarse
+            return self._move(x, relative * _size(x), f"{name} operand", axes)
+
+        pairs = zip(operands, eqn.invars, strict=True)
+        return [shake(x, atom.aval.dtype) if is_inexact(x) else x for x, atom in pairs]
+
+    def _move(self, x: Any, distance: Any, salt: str, ordered_axes: Sequence[int] = ()) -> Any:
+        """`x`, moved up or down by between half of `distance` and all of it."""
+        if x.dtype.kind == "c":
+            real = self._move(x.real, distance, salt, ordered_axes)
+            return lax.complex(real, self._move(x.imag, distance, f"{salt} imaginary", ordered_axes))
+        return _move(x, distance, self._key(salt), self.seed, tuple(ordered_axes))
+
+    def _either_zero(self, x: Any, where: Any) -> Any:
+        """The sign of a sum that is zero depends on whether the compiler starts from zero, or drops an `x + 0`."""
+        if x.dtype.kind == "c":
+            return x
+        return jnp.where(where & (x == 0) & (self.wide > 0), jnp.where(self.seed & 1, -0.0, 0.0), x)
+
+    def _key(self, salt: str) -> Any:
+        return self.seed // 2 * np.uint32(0x9E3779B1) + np.uint32(zlib.crc32(salt.encode()))
+
+
+def _wide_error(eqn: Any, operands: Sequence[Any], result: Any, is_noisy: bool) -> Any:
+    """What wide noise adds to the narrow, in epsilons. docs/numerics.md has the errors that this must cover."""
+    name, size = eqn.primitive.name, _size(result)
+    if name in _ADDITIONS:
+        # A chain of additions may become one reduction, and a fused multiply-add leaves a residue of `ab - ab`.
+        terms = _size(operands[0]) + _size(operands[1])
+        return terms if is_noisy else jnp.where(size == 0, 0, terms)
+    if name in _ALGORITHMS:
+        return jnp.broadcast_to(8 * _largest(size), size.shape)
+    if name in ("exp", "exp2"):
+        return (2 + _size(operands[0])) * size  # As `fast_exp`.
+    if result.dtype.kind == "c":
+        # These are made of several real ops, and a power of an exponential and a logarithm.
+        return 6 * size * (1 + _size(operands[1] * jnp.log(operands[0])) if name == "pow" else 1)
+    if name == "logistic":
+        return (2 + jnp.maximum(-operands[0], 0)) * size
+    if name == "tanh":
+        return 7 * size  # As `fast_tanh`.
+    if name in ("lgamma", "digamma", "cumlogsumexp"):
+        return 4 * (1 + size)  # They pass through zero by cancellation.
+    return 0.0 if name in ("mul", "square") else 2 * size
+
+
+def _is_exact(eqn: Any, operands: Sequence[Any], result: Any, dtype: Any) -> Any:
+    """Where every correct compiler gets the true result, before it is rounded to a type narrower than float32."""
+    name = eqn.primitive.name
+    if name not in _ADDITIONS | _PRODUCTS or eqn.params.get("y", 0) < 0:
+        return np.False_
+    if name in _PRODUCTS and dtype.kind != "c":
+        return _round(result, 0.0, np.dtype(np.float32)) == result
+    # Other sums are exact only by the luck of their order.
+    integers = functools.reduce(jnp.logical_and, map(_is_integer, operands))
+    bound = _size(operands[0]) + _size(operands[1]) if name in _ADDITIONS else 2 * _size(result)
+    return integers & (bound <= 2 / _epsilon(dtype))
+
+
+def _terms_in_a_run(eqn: Any) -> int:
+    """How many terms may be added one after another."""
+    name, params, shape = eqn.primitive.name, eqn.params, eqn.invars[0].aval.shape
+    if name == "dot_general":
+        return math.prod(shape[axis] for axis in params["dimension_numbers"][0][0])
+    if name == "conv_general_dilated":
+        return math.prod(eqn.invars[1].aval.shape[axis] for axis in params["dimension_numbers"].rhs_spec[1:])
+    if name == "reduce_window_sum":
+        return min(math.prod(params["window_dimensions"]), _LONGEST_RUN)
+    axes = params["axes"] if "axes" in params else (params["axis"],)
+    return min(math.prod(shape[axis] for axis in axes), _LONGEST_RUN)
+
+
+def _may_use_tf32(eqn: Any) -> bool:
+    """Whether the program lets a GPU cut the float32 operands of a product down to 10 bits of mantissa."""
+    if "precision" not in eqn.params or all(atom.aval.dtype not in (np.float32, np.complex64) for atom in eqn.invars):
+        return False
+    return bool(eqn.params["precision"] != (lax.Precision.HIGHEST, lax.Precision.HIGHEST))
+
+
+def _epsilon(dtype: Any) -> float:
+    """That of the type in which a kernel computes values of `dtype`."""
+    return min(float(jnp.finfo(dtype).eps), _FLOAT32_EPS)
+
+
+def _size(x: Any) -> Any:
+    """The absolute value, or for a complex number a bound on it that is an integer if its parts are."""
+    return jnp.abs(x.real) + jnp.abs(x.imag) if x.dtype.kind == "c" else jnp.abs(x)
+
+
+def _largest(sizes: Any) -> Any:
+    return jnp.max(sizes, initial=0, where=jnp.isfinite(sizes))
+
+
+def _is_integer(x: Any) -> Any:
+    return _is_integer(x.real) & _is_integer(x.imag) if x.dtype.kind == "c" else jnp.floor(x) == x
+
+
+@functools.partial(jax.jit, static_argnums=4, inline=True)
+def _move(x: Any, distance: Any, key: Any, seed: Any, ordered_axes: tuple[int, ...]) -> Any:
+    # The same terms in another order may have another sum, so for half of the seeds the position counts too.
+    for axis in ordered_axes:
+        key = key * np.uint32(0x01000193) + lax.broadcasted_iota(np.uint32, x.shape, axis) * (seed & 4)
+    word = _hash(x, key)
+    step = distance * (0.5 + _uniform(word) / 2)
+    return jnp.where((step > 0) & (step < np.inf), x + jnp.where((word ^ seed) & 1, step, -step), x)
+
+
+def _hash(x: Any, key: Any) -> Any:
+    """Mixes the bits that `x` would have as a float32 with the key, by the finaliser of MurmurHash3."""
+    bits = lax.bitcast_convert_type(x, np.uint64)
+    word = ((bits >> 29) + (bits >> 63) * np.uint64(0x68E31DA4)).astype(np.uint32) * np.uint32(0xCC9E2D51) + key
+    word = (word ^ (word >> 16)) * np.uint32(0x85EBCA6B)
+    word = (word ^ (word >> 13)) * np.uint32(0xC2B2AE35)
+    return word ^ (word >> 16)
+
+
+def _uniform(word: Any) -> Any:
+    return (word.astype(np.float64) + 0.5) * 2.0**-32
+
+
+@functools.partial(jax.jit, static_argnums=2, inline=True)
+def _round(x: Any, offset: Any, dtype: Any) -> Any:
+    """The value of `dtype` nearest to `x` plus `offset` ulps, as a float64. Subnormals are kept."""
+    info = jnp.finfo(dtype)
+    exponent_bits = lax.bitcast_convert_type(x, np.uint64) & np.uint64(0x7FF << 52)
+    power = lax.bitcast_convert_type(exponent_bits, np.float64)
+    ulp = lax.clamp(float(info.smallest_normal), power, 2.0**info.maxexp) * float(info.eps)
+    rounded = jnp.round(jnp.abs(x) / ulp + offset) * ulp
+    return jnp.copysign(jnp.where(rounded > float(info.max), np.inf, rounded), x)
