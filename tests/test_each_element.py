@@ -74,7 +74,7 @@ def test_check_rejects_a_compiler_that_gets_a_few_elements_wrong(fn, wrong, make
     args = make_args()
     check(fn, *args)
     plant = ft.Pass("plant", lambda graph, target: ft.jit(wrong).lower(*args).stages["trace"])
-    with pytest.raises(MismatchError, match='(?s)rounding can explain.*"plant" is the first to go wrong'):
+    with pytest.raises(MismatchError, match=r'(?s)rounding can explain.*"plant" is the first to go wrong'):
         check(fn, *args, pipeline=ft.Pipeline.default().insert(plant, after="trace"))
 
 

@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import functools
+import gc
 import multiprocessing
 import os
 import sys
@@ -113,6 +114,9 @@ def _in_new_process(seeds: list[int], options: argparse.Namespace, deadline: flo
 
 
 def _child(seeds: list[int], minimise: bool, two_extents: bool, deadline: float, sender: Connection) -> None:
+    # The passes make many small objects, and by default the collector would walk all of JAX's again and again.
+    gc.freeze()
+    gc.set_threshold(100_000)
     send = functools.partial(_send, sender, record.build())
     for seed in seeds:
         if time.monotonic() > deadline:

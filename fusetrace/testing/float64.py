@@ -54,7 +54,7 @@ def noisy_evaluator(jaxpr: Jaxpr, args: Sequence[Any]) -> Callable[..., list[Any
     jitted = jax.jit(run, compiler_options=options_for_many_runs(jaxpr) | KEEPING_CASTS)
 
     def evaluate(seed: int | None, *, wide: bool = False, on_gpu: bool = False) -> list[Any]:
-        noise = Noise(np.uint32(seed or 0), np.float64(seed is not None), np.float64(wide), np.float64(on_gpu))
+        noise = Noise(np.uint64(seed or 0), np.float64(seed is not None), np.float64(wide), np.float64(on_gpu))
         with jax.enable_x64(True):
             return list(jitted(noise, args))
 

@@ -24,6 +24,8 @@ _FLOAT32_EPS = float(np.finfo(np.float32).eps)
 _TF32_EPS = 2.0**-10
 _LONGEST_RUN = 128
 """A kernel adds no more terms than this one after another. Longer sums are trees, or are compensated."""
+_MIXER = np.uint64(0x9E3779B97F4A7C15)
+"""Odd, and with no pattern in its bits: 2**64 over the golden ratio."""
 _NOT_AN_INTEGER = 2.0**60
 """Stands for such a term, and is too large to be part of any exact sum."""
 
@@ -103,11 +105,11 @@ class Noise(NamedTuple):
         if x.dtype.kind == "c":
             return lax.complex(*(self.round(part, jnp.finfo(dtype).dtype) for part in (x.real, x.imag)))
         if dtype == np.float32:
-            return _round(x, 0.0, np.dtype(dtype))
+            return _round(x, None, np.dtype(dtype))
         if dtype not in (jnp.bfloat16, jnp.float16):
             return x
         is_random = may_vary & (self.wide > 0) & (self.seed & 6 != 0)
-        return _round(x, jnp.where(is_random, _uniform(_hash(x, self._key("rounding"))) - 0.5, 0), np.dtype(dtype))
+        return _round(x, jnp.where(is_random, _draw(x, self._key("rounding")), 0), np.dtype(dtype))
 
     def _finish(self, eqn: Any, operands: Sequence[Any], result: Any, dtype: Any, is_noisy: bool) -> Any:
         """The result of any op but a sum or a long product, with its error."""
@@ -135,7 +137,7 @@ class Noise(NamedTuple):
 
         # A scatter adds in memory, and so in its own type. Everything else accumulates in float32 at least.
         epsilon = float(jnp.finfo(dtype).eps) if name in _SCATTER_SUMS else _epsilon(dtype)
-        coarse = self.wide * self.on_gpu * _TF32_EPS * _may_use_tf32(eqn)
+        coarse = self.wide * self.on_gpu * _TF32_EPS if _may_use_tf32(eqn) else 0.0
         largest = jnp.where(coarse > 0, 2 / _TF32_EPS, _NOT_AN_INTEGER)
         # If all terms are integers and their sizes add up to one that the type holds, so does every partial sum.
         bound = total(lambda x: jnp.where(_is_integer(x) & (_size(x) <= largest), _size(x), _NOT_AN_INTEGER))
@@ -181,7 +183,7 @@ class Noise(NamedTuple):
         return jnp.where(where & (x == 0) & (self.wide > 0), jnp.where(self.seed & 1, -0.0, 0.0), x)
 
     def _key(self, salt: str) -> Any:
-        return self.seed // 2 * np.uint32(0x9E3779B1) + np.uint32(zlib.crc32(salt.encode()))
+        return ((self.seed >> 1) + np.uint64(zlib.crc32(salt.encode()))) * _MIXER
 
 
 def _wide_error(eqn: Any, operands: Sequence[Any], result: Any, is_noisy: bool) -> Any:
@@ -213,7 +215,7 @@ def _is_exact(eqn: Any, operands: Sequence[Any], result: Any, dtype: Any) -> Any
     if name not in _ADDITIONS | _PRODUCTS or eqn.params.get("y", 0) < 0:
         return np.False_
     if name in _PRODUCTS and dtype.kind != "c":
-        return _round(result, 0.0, np.dtype(np.float32)) == result
+        return _round(result, None, np.dtype(np.float32)) == result
     # Other sums are exact only by the luck of their order.
     integers = functools.reduce(jnp.logical_and, map(_is_integer, operands))
     bound = _size(operands[0]) + _size(operands[1]) if name in _ADDITIONS else 2 * _size(result)
@@ -258,27 +260,24 @@ def _is_integer(x: Any) -> Any:
     return _is_integer(x.real) & _is_integer(x.imag) if x.dtype.kind == "c" else jnp.floor(x) == x
 
 
+# The functions below run for every op, and compiling them is most of a check's time. So they use few ops.
+
+
 @functools.partial(jax.jit, static_argnums=4, inline=True)
 def _move(x: Any, distance: Any, key: Any, seed: Any, ordered_axes: tuple[int, ...]) -> Any:
     # The same terms in another order may have another sum, so for half of the seeds the position counts too.
     for axis in ordered_axes:
-        key = key * np.uint32(0x01000193) + lax.broadcasted_iota(np.uint32, x.shape, axis) * (seed & 4)
-    word = _hash(x, key)
-    step = distance * (0.5 + _uniform(word) / 2)
-    return jnp.where((step > 0) & (step < np.inf), x + jnp.where((word ^ seed) & 1, step, -step), x)
+        key = key * _MIXER + lax.broadcasted_iota(np.uint64, x.shape, axis) * (seed & 4)
+    draw = _draw(x, key)
+    step = distance * (lax.sign(draw) * 0.5 + draw) * (1.0 - 2.0 * (seed & 1))
+    return lax.select((step != 0) & lax.is_finite(step), x + step, x)
 
 
-def _hash(x: Any, key: Any) -> Any:
-    """Mixes the bits that `x` would have as a float32 with the key, by the finaliser of MurmurHash3."""
-    bits = lax.bitcast_convert_type(x, np.uint64)
-    word = ((bits >> 29) + (bits >> 63) * np.uint64(0x68E31DA4)).astype(np.uint32) * np.uint32(0xCC9E2D51) + key
-    word = (word ^ (word >> 16)) * np.uint32(0x85EBCA6B)
-    word = (word ^ (word >> 13)) * np.uint32(0xC2B2AE35)
-    return word ^ (word >> 16)
-
-
-def _uniform(word: Any) -> Any:
-    return (word.astype(np.float64) + 0.5) * 2.0**-32
+def _draw(x: Any, key: Any) -> Any:
+    """A number between -0.5 and 0.5: a hash of the key, and of the bits that `x` would have as a float32."""
+    word = ((lax.bitcast_convert_type(x, np.uint64) >> 29) + key) * _MIXER
+    word = (word ^ (word >> 32)) * _MIXER
+    return lax.bitcast_convert_type(word, np.int64).astype(np.float64) * 2.0**-64
 
 
 @functools.partial(jax.jit, static_argnums=2, inline=True)
@@ -288,5 +287,6 @@ def _round(x: Any, offset: Any, dtype: Any) -> Any:
     exponent_bits = lax.bitcast_convert_type(x, np.uint64) & np.uint64(0x7FF << 52)
     power = lax.bitcast_convert_type(exponent_bits, np.float64)
     ulp = lax.clamp(float(info.smallest_normal), power, 2.0**info.maxexp) * float(info.eps)
-    rounded = jnp.round(jnp.abs(x) / ulp + offset) * ulp
-    return jnp.copysign(jnp.where(rounded > float(info.max), np.inf, rounded), x)
+    size = lax.abs(x) / ulp
+    size = lax.round(size if offset is None else size + offset, lax.RoundingMethod.TO_NEAREST_EVEN) * ulp
+    return lax.sign(x) * jnp.where(size > float(info.max), np.inf, lax.abs(size))
