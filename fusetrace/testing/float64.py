@@ -36,7 +36,7 @@ def evaluate_precisely(jaxpr: Jaxpr, args: Sequence[Any]) -> list[Any]:
     """
     options = quick_options(jaxpr) | KEEPING_CASTS
     with jax.enable_x64(True):
-        return list(jax.jit(lambda args: _Evaluator().run(jaxpr, _widen_all(args)), compiler_options=options)(args))
+        return list(jax.jit(lambda args: _Evaluator().run(jaxpr, args), compiler_options=options)(_widen_args(args)))
 
 
 def noisy_evaluator(jaxpr: Jaxpr, args: Sequence[Any]) -> Callable[..., list[Any]]:
@@ -49,14 +49,16 @@ def noisy_evaluator(jaxpr: Jaxpr, args: Sequence[Any]) -> Callable[..., list[Any
     def run(noise: Noise, args: Sequence[Any]) -> list[Any]:
         noisy_variables: set[Any] = set()
         _find_noisy_variables(jaxpr, [False] * len(args), noisy_variables)
-        return _Evaluator(noise, frozenset(noisy_variables)).run(jaxpr, _widen_all(args))
+        return _Evaluator(noise, frozenset(noisy_variables)).run(jaxpr, args)
 
     jitted = jax.jit(run, compiler_options=options_for_many_runs(jaxpr) | KEEPING_CASTS)
+
+    wide_args = _widen_args(args)
 
     def evaluate(seed: int | None, *, wide: bool = False, on_gpu: bool = False) -> list[Any]:
         noise = Noise(np.uint64(seed or 0), np.float64(seed is not None), np.float64(wide), np.float64(on_gpu))
         with jax.enable_x64(True):
-            return list(jitted(noise, args))
+            return list(jitted(noise, wide_args))
 
     return evaluate
 
@@ -241,7 +243,19 @@ def _wide_dtype(dtype: Any) -> Any:
     return np.dtype(np.float64) if jnp.issubdtype(dtype, jnp.floating) else dtype
 
 
+def _widen_args(args: Sequence[Any]) -> list[Any]:
+    return [_widen_on_host(x) if is_inexact(x) else x for x in args]
+
+
+def _widen_on_host(x: Any) -> Any:
+    """NumPy keeps subnormals, and leaves XLA less to compile."""
+    with np.errstate(invalid="ignore"):  # A signalling NaN.
+        return np.asarray(x).astype(_wide_dtype(x.dtype))
+
+
 def _widen(x: Any) -> Any:
+    if is_inexact(x) and isinstance(x, np.ndarray):
+        return jnp.asarray(_widen_on_host(x))
     if is_inexact(x):
         return lax.convert_element_type(x, np.complex128) if x.dtype.kind == "c" else to_float64(x)
     return jnp.asarray(x) if isinstance(x, np.ndarray) and x.dtype != jax.dtypes.float0 else x
