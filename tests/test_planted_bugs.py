@@ -95,11 +95,11 @@ BUGS = {
         (50,),
         None,
     ),
-    "a lost sign in a fused multiply-add": (
-        "passes.arithmetic:_contract",
-        lambda real: lambda b, node, side: b.map("add", *node.operands),
-        lambda x: (2 - x[1].astype(float) * x[2]).astype(x.dtype),
-        (3, 40),
+    "a shared divisor that is left out": (
+        "passes.arithmetic:_reciprocal",
+        lambda real: lambda builder, divisor: real(builder, builder.full_like(divisor, 1)),
+        lambda x: jax.nn.softmax(x, 0),
+        (6, 40),
         None,
     ),
     "a concatenation that reads only its last piece": (
