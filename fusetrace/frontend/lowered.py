@@ -100,9 +100,11 @@ class Lowered(LoweredInJax):
             if not isinstance(call, Call) or call.role == "free":
                 continue
             (self.library_calls if call.role == "library" else self.fallbacks).append(call.primitive)
-            bodies = getattr(call.bind, "bodies", ())
-            for number, body in enumerate(bodies, 1):
-                body_stages = compile_jaxpr(body, self._body_options, self.target)
+            jaxprs = getattr(call.bind, "bodies", ())
+            bodies = stages.bodies.get(step.node) or [
+                compile_jaxpr(each, self._body_options, self.target) for each in jaxprs
+            ]
+            for number, body_stages in enumerate(bodies, 1):
                 title = f"Body {number} of {len(bodies)} of {describe(call.primitive, call.source)}:"
                 self._bodies.append((title, body_stages))
                 self._collect(body_stages)

@@ -50,7 +50,7 @@ def lower_call(ctx: mlir.LoweringRuleContext, *args: Any, call_jaxpr: Jaxpr, opt
         with failures_as_compile_errors(call_jaxpr, options, target):
             if devices := _devices_to_shard_over(axis_context):
                 return run_sharded(call_jaxpr, operands, Placement(options, backend, target, devices))
-            plan = plan_for(call_jaxpr, options, target)
+            plan = plan_for(call_jaxpr, options, target, platform)
             consts = map(jnp.asarray, compat.open_jaxpr(call_jaxpr)[1])
             arguments = [as_physical(value) for value in (*consts, *operands)]
             return execute_or_blame(plan, arguments, backend, complex_positions(call_jaxpr.out_avals))

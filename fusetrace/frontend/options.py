@@ -41,7 +41,8 @@ class Options:
         pipeline = self.pipeline or Pipeline.default()
         if self.tuning_file is None or "autotune" in pipeline.names:
             return pipeline
-        return pipeline.insert(Pass("autotune", Autotuner(self.tuning_file, self.backend)), before="index")
+        tuner = Pass("autotune", Autotuner(self.tuning_file, self.backend))
+        return pipeline.insert(tuner, before="in_place" if "in_place" in pipeline else "index")
 
     def __str__(self) -> str:
         return f"{self.backend},{self.fallback}" + (f",{self.target.arch}" if self.target else "")

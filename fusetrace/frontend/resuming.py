@@ -5,11 +5,11 @@ from dataclasses import replace
 from typing import Any
 
 from fusetrace.errors import ScheduleError
-from fusetrace.ir.nodes import Call, Graph, Node
+from fusetrace.ir.nodes import Call, Graph, all_nodes, with_calls
 from fusetrace.ir.program import Program
 from fusetrace.ir.target import Target
 from fusetrace.ir.verifier import VerificationError
-from fusetrace.kernels.pipeline import Pipeline
+from fusetrace.kernels.pipeline import Pipeline, pipeline_for_bodies
 from fusetrace.kernels.plan import Plan
 from fusetrace.passes.manager import TRACE, Pass
 from fusetrace.tracer.rebind import Rebind
@@ -39,7 +39,7 @@ def resumed(pipeline: Pipeline, stages: Mapping[str, Any], target: Target, name:
         Pass(step.name, _giving(known[step.name], before), step.verify)
         for step, before in zip(rest[:count], befores, strict=False)
     ]
-    return Pipeline((Pass("trace", same_trace, trace.verify), *replayed, *rest[count:]))
+    return Pipeline((Pass("trace", same_trace, trace.verify), *replayed, *rest[count:]), pipeline_for_bodies(pipeline))
 
 
 def _giving(stage: Any, before: Any) -> Callable[[Any, Target], Any]:
@@ -50,8 +50,8 @@ def _with_calls_of(fresh: Any, stage: Any, stale: Any) -> Any:
     """`stage` with the JAX objects of `fresh`'s calls in place of `stale`'s. Equal graphs may hold other callbacks."""
     graph, stale_calls, fresh_calls = _graph_of(stage), _calls_of(stale), _calls_of(fresh)
 
-    def renewed(node: Node) -> Node:
-        if not isinstance(node, Call) or not isinstance(node.bind, Rebind):
+    def renewed(node: Call) -> Call:
+        if not isinstance(node.bind, Rebind):
             return node
         if stale_calls.get(node.serial) is not node.bind or node.serial not in fresh_calls:
             return node  # The user's own.
@@ -61,7 +61,7 @@ def _with_calls_of(fresh: Any, stage: Any, stale: Any) -> Any:
 
     if graph is None or not stale_calls:
         return stage
-    graph = replace(graph, nodes=tuple(map(renewed, graph.nodes)))
+    graph = with_calls(graph, renewed)
     return graph if isinstance(stage, Graph) else replace(stage, graph=graph)
 
 
@@ -70,7 +70,7 @@ def _graph_of(stage: Any) -> Graph | None:
 
 
 def _calls_of(stage: Any) -> dict[int, Rebind]:
-    nodes = graph.nodes if (graph := _graph_of(stage)) else ()
+    nodes = all_nodes(graph) if (graph := _graph_of(stage)) else ()
     return {node.serial: node.bind for node in nodes if isinstance(node, Call) and isinstance(node.bind, Rebind)}
 
 

@@ -5,10 +5,11 @@ from dataclasses import replace
 from typing import Any
 
 from fusetrace.ir.dtypes import BOOL, I32, I64, DType
-from fusetrace.ir.index import ZERO, Index, flatten, unflatten
+from fusetrace.ir.index import ZERO, Index, flatten, of, unflatten
 from fusetrace.ir.nodes import (
     Concat,
     Constant,
+    Gather,
     Graph,
     Input,
     Iota,
@@ -16,10 +17,13 @@ from fusetrace.ir.nodes import (
     Node,
     Reduce,
     Reducer,
+    Result,
     Scan,
+    Scatter,
     Source,
     View,
     coordinates,
+    position_var,
 )
 
 
@@ -45,9 +49,9 @@ class Builder:
             self.nodes.append(node if keeps_source else replace(node, source=self.source))
         return node_id
 
-    def input(self, shape: Sequence[int], dtype: DType) -> int:
+    def input(self, shape: Sequence[int], dtype: DType, *, is_carry: bool = False) -> int:
         """The next input. Add all of them before any other node."""
-        return self.add(Input(shape=tuple(shape), dtype=dtype, position=len(self.nodes)))
+        return self.add(Input(shape=tuple(shape), dtype=dtype, position=len(self.nodes), is_carry=is_carry))
 
     def constant(self, value: Any, shape: Sequence[int], dtype: DType) -> int:
         return self.add(Constant(shape=tuple(shape), dtype=dtype, bits=dtype.to_bits(value)))
@@ -99,6 +103,28 @@ class Builder:
         shape[axis] = sum(self[operand].shape[axis] for operand in operands)
         return self.add(Concat(shape=tuple(shape), dtype=first.dtype, operands=tuple(operands), axis=axis))
 
+    def rows(self, operand: int, start: int, count: int) -> int:
+        """`count` elements along the first axis, from the one that the scalar `start` gives at run time."""
+        shape = (count, *self[operand].shape[1:])
+        index, limits = _rows_index(shape, self[operand].shape[0])
+        operands = (operand, self.broadcast(start, shape, ()))
+        return self.add(Gather(shape=shape, dtype=self[operand].dtype, operands=operands, index=index, limits=limits))
+
+    def with_rows(self, target: int, start: int, rows: int) -> int:
+        """The target, with `rows` written over those that the method of that name would read."""
+        array, shape = self[target], self[rows].shape
+        index, limits = _rows_index(shape, array.shape[0])
+        operands = (target, rows, self.constant(True, shape, BOOL), self.broadcast(start, shape, ()))
+        return self.add(
+            Scatter(
+                shape=array.shape, dtype=array.dtype, operands=operands, index=index, limits=limits, combiner=None,
+                unique=True,
+            )
+        )  # fmt: skip
+
+    def result(self, call: int, position: int, like: Node) -> int:
+        return self.add(Result(shape=like.shape, dtype=like.dtype, operands=(call,), position=position))
+
     def reduce(self, reducer: Reducer, operands: Sequence[int], axes: Sequence[int]) -> list[int]:
         """One node for each operand."""
         shape = tuple(extent for axis, extent in enumerate(self[operands[0]].shape) if axis not in axes)
@@ -129,3 +155,17 @@ class Builder:
             operands = tuple(ids[operand] for operand in node.operands)
             ids.append(self.add(replace(node, shape=shape, operands=operands)))
         return [ids[output] for output in body.outputs]
+
+    def splice(self, body: Graph, arguments: Sequence[int]) -> list[int]:
+        """Add the nodes of a graph with these arguments for its inputs, and give the ids of its outputs."""
+        ids = list(arguments)
+        for node in body.nodes[len(ids) :]:
+            ids.append(self.add(replace(node, operands=tuple(ids[operand] for operand in node.operands))))
+        return [ids[output] for output in body.outputs]
+
+
+def _rows_index(shape: Sequence[int], length: int) -> tuple[tuple[Index, ...], tuple[int]]:
+    """The index and the limits of an access to some of an array's `length` rows."""
+    first, *rest = coordinates(shape)
+    limit = length - shape[0] + 1
+    return (first + of(position_var(0, limit)), *rest), (limit,)

@@ -12,12 +12,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from fusetrace.ir.control_flow import run_control_flow
+from fusetrace.ir.dot_general import DotGeneral
 from fusetrace.ir.index import Index, Var, flatten
-from fusetrace.ir.layouts import Step, as_steps
+from fusetrace.ir.layouts import Step, as_rows, as_steps
 from fusetrace.ir.nodes import (
     Call,
     Concat,
     Constant,
+    Contract,
+    ControlFlow,
     Fold,
     Gather,
     Graph,
@@ -64,6 +68,8 @@ def evaluate(node: Node, operands: Sequence[Any]) -> Any:
 
     Pairs of reals may be given, and may come back, as a complex array. See `pairs.py`.
     """
+    if isinstance(node, ControlFlow):
+        return run_control_flow(node, list(map(as_pairs, operands)), [partial(interpret, body) for body in node.bodies])
     if isinstance(node, Call):
         typed = (as_complex(x) if at in node.complex_operands else as_pairs(x) for at, x in enumerate(operands))
         return tuple(node.bind(*typed))
@@ -86,6 +92,8 @@ def _evaluate_array(node: Node, operands: Sequence[Any]) -> Any:
     if node.size == 0:
         return jnp.zeros(node.shape, node.dtype.numpy)
     match node:
+        case Contract():
+            return DotGeneral.of(node).in_order(*operands)
         case Constant():
             return lax.broadcast(np.asarray(node.value), node.shape)
         case Map():
@@ -94,8 +102,24 @@ def _evaluate_array(node: Node, operands: Sequence[Any]) -> Any:
             return lax.concatenate(operands, node.axis)
         case View() if (steps := as_steps(node, np.shape(operands[0]))) is not None:
             return _take_steps(operands[0], steps)
+        case View() if (start := as_rows(node, np.shape(operands[0]))) is not None:
+            return _take_rows(node, operands[0], start.constant)
+        case Gather() if _is_one_window(operands[1:]) and (start := as_rows(node, np.shape(operands[0]))) is not None:
+            pairs = enumerate(zip(operands[1:], node.limits, strict=True))
+            point = {position_var(k, limit): jnp.clip(each, 0, limit - 1) for k, (each, limit) in pairs}
+            return _take_rows(node, operands[0], start.evaluate(point))
     # Without its operands' ids, a node is compiled once for all the places where it occurs.
     return _evaluate_as_one(replace(node, operands=()), *operands)
+
+
+def _is_one_window(positions: Sequence[Any]) -> bool:
+    return not any(map(np.ndim, positions))
+
+
+def _take_rows(node: Node, array: Any, start: Any) -> Any:
+    """As a slice, which XLA can fold into a matrix product."""
+    count = node.size // math.prod(array.shape[1:])
+    return lax.reshape(lax.dynamic_slice_in_dim(array, start, count, allow_negative_indices=False), node.shape)
 
 
 def _take_steps(value: Any, steps: Sequence[Step]) -> Any:

@@ -12,7 +12,7 @@ from operator import mul
 from typing import Literal
 
 from fusetrace.ir.index import Atom, Index, Quotient, Remainder, Var, flatten, unflatten, variable
-from fusetrace.ir.nodes import Shape, View, axis_vars
+from fusetrace.ir.nodes import Gather, Shape, View, axis_vars, coordinates
 
 
 @dataclass(frozen=True)
@@ -47,6 +47,16 @@ def as_steps(view: View, source_shape: Sequence[int]) -> tuple[Step, ...] | None
         *(_split(each, _strides(view.shape), in_source=False) for each in (digits, by_source)),
     ]
     return min((steps for each in refinements for steps in _routes(each, source_shape, view.shape)), key=len)
+
+
+def as_rows(node: View | Gather, source_shape: Shape) -> Index | None:
+    """The first row that the node reads, if it is some whole rows of its source, reshaped. It may use positions."""
+    row = math.prod(source_shape[1:])
+    start = flatten(node.index, source_shape) - flatten(coordinates(node.shape), node.shape)
+    is_part = 0 < node.size < math.prod(source_shape) and node.size % row == 0
+    if is_part and start.variables.isdisjoint(axis_vars(node.shape)) and start.residue(row) == 0:
+        return start // row
+    return None
 
 
 def _digits(view: View, source_shape: Shape) -> list[_Digit] | None:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Container, Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from fusetrace.ir.dtypes import DType
@@ -49,6 +49,8 @@ class Node:
 @dataclass(frozen=True, kw_only=True)
 class Input(Node):
     position: int
+    is_carry: bool = False
+    """In a loop's body: the output at the same position is its value in the next trip, and may take its buffer."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,6 +67,11 @@ class Constant(Node):
 @dataclass(frozen=True, kw_only=True)
 class Unwritten(Constant):
     """In a segment's graph: the pieces of a final concatenation that other segments of its launch write."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Uninitialised(Constant):
+    """An array whose contents do not matter, since a loop overwrites all of them."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -186,6 +193,23 @@ class Scatter(Node):
 
 
 @dataclass(frozen=True, kw_only=True)
+class Contract(Node):
+    """A sum of products of two operands, such as a matrix product. They are multiplied and summed in `dtype`, or wider.
+
+    Its loops are the node's own axes followed by the summed ones. `loops[k]` gives the loop that each axis of
+    operand `k` runs along. A summed loop is in both operands, and any other in at least one.
+    """
+
+    loops: tuple[tuple[int, ...], tuple[int, ...]]
+    precision: Any = None
+    """As `lax.dot_general` takes it. It is the least that the program asks for."""
+
+
+def _has_no_binding(*operands: Any) -> Sequence[Any]:
+    raise TypeError("this call is run through its bodies")
+
+
+@dataclass(frozen=True, kw_only=True)
 class Call(Node):
     """Something that JAX runs. It has no value of its own: `Result` nodes read its results.
 
@@ -204,8 +228,40 @@ class Call(Node):
     """Why a fallback is one."""
     complex_operands: tuple[int, ...] = ()
     """The positions of the operands whose pairs of reals are complex numbers to JAX."""
-    bind: Callable[..., Sequence[Any]] = field(compare=False, repr=False)
+    bind: Callable[..., Sequence[Any]] = field(default=_has_no_binding, compare=False, repr=False)
     """Runs it on JAX arrays."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ControlFlow(Call):
+    """A call whose work is graphs of ours. XLA only decides how often each runs."""
+
+    bodies: tuple[Graph, ...] = field(hash=False)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Loop(ControlFlow):
+    """Its operands are the carries' first values and then the invariants, and its results the carries' last values.
+
+    The one body takes the carries and the invariants, and gives the next carries. A scan's counter and its stacked
+    results are carries too, and the arrays that it slices are invariants.
+    """
+
+    trips: int | None
+    """If None, it runs for as long as its first carry, a boolean, is true."""
+
+    @property
+    def body(self) -> Graph:
+        return self.bodies[0]
+
+    @property
+    def carry_count(self) -> int:
+        return len(self.body.outputs)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Branch(ControlFlow):
+    """Runs the body that `operands[0]` chooses, a boolean or an integer in range. The others are its inputs."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -239,6 +295,16 @@ class Graph:
         return users
 
 
+def loop_extents(contract: Contract, operands: Sequence[Node]) -> Shape:
+    """The extent of each of its loops."""
+    extents = {
+        loop: extent
+        for loops, operand in zip(contract.loops, operands, strict=True)
+        for loop, extent in zip(loops, operand.shape, strict=True)
+    }
+    return tuple(extents[loop] for loop in sorted(extents))
+
+
 def axis_vars(shape: Sequence[int]) -> tuple[Var, ...]:
     """The variables that stand for a node's own coordinates in its `index` and `guards`."""
     return tuple(Var(f"i{axis}", extent) for axis, extent in enumerate(shape))
@@ -251,6 +317,31 @@ def coordinates(shape: Sequence[int]) -> tuple[Index, ...]:
 
 def position_var(number: int, limit: int) -> Var:
     return Var(f"p{number}", limit)
+
+
+def carry_pairs(graph: Graph) -> list[tuple[int, int]]:
+    """In a loop's body: the next value and the input of each carry."""
+    inputs = zip(graph.outputs, graph.nodes, strict=False)
+    return [(output, node.position) for output, node in inputs if isinstance(node, Input) and node.is_carry]
+
+
+def all_nodes(graph: Graph) -> Iterator[Node]:
+    """Its nodes, and those in the bodies of its loops and branches."""
+    for node in graph.nodes:
+        yield node
+        for body in node.bodies if isinstance(node, ControlFlow) else ():
+            yield from all_nodes(body)
+
+
+def with_calls(graph: Graph, change: Callable[[Call], Call]) -> Graph:
+    """The graph with `change` applied to each call that JAX runs, at any depth."""
+
+    def changed(node: Node) -> Node:
+        if isinstance(node, ControlFlow):
+            return replace(node, bodies=tuple(with_calls(body, change) for body in node.bodies))
+        return change(node) if isinstance(node, Call) else node
+
+    return replace(graph, nodes=tuple(map(changed, graph.nodes)))
 
 
 def scopes_of(nodes: Sequence[Node], outputs: Iterable[int], inputs: Iterable[int]) -> list[str]:

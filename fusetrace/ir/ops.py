@@ -154,6 +154,8 @@ _ROWS = (
     Op("integer_pow", 1, 2, lax.integer_pow, "integer_pow({0}, {attrs[0]})",
        integer="wrapping_pow({0}, {attrs[0]})"),
     Op("fma", 3, 1, _fma, "fma{f}({0}, {1}, {2})"),
+    # A term of a contraction. Unlike `mul`, it may be added to its sum without being rounded first.
+    Op("product", 2, 0, lax.mul, "{0} * {1}", integer="{0} * {1}", signed="wrapping_mul({0}, {1})", commutative=True),
     Op("fmuladd", 3, 1, _fma, "fma{f}({0}, {1}, {2})"),
     Op("mulhi", 2, 1, lax.mulhi, integer="high_product<{bits}>({0}, {1})", commutative=True, exact=_INTEGERS),
     # Choices

@@ -2,28 +2,38 @@
 
 from collections.abc import Iterable
 from pathlib import PurePath
+from textwrap import indent
 
 from fusetrace.ir.nodes import (
+    Branch,
     Call,
     Concat,
     Constant,
+    Contract,
+    ControlFlow,
     Fold,
     Gather,
     Graph,
     Input,
     Iota,
+    Loop,
     Map,
     Node,
     Pad,
     Result,
     Scatter,
+    Uninitialised,
     View,
 )
 from fusetrace.ir.words import array_type
 
 
 def format_graph(graph: Graph) -> str:
-    lines = [format_node(node_id, node) for node_id, node in enumerate(graph.nodes)]
+    lines = []
+    for node_id, node in enumerate(graph.nodes):
+        lines.append(format_node(node_id, node))
+        for number, body in enumerate(node.bodies if isinstance(node, ControlFlow) else ()):
+            lines += [f"  body {number}:", indent(format_graph(body), "    ")]
     return "\n".join([*lines, f"return {_ids(graph.outputs)}".rstrip()])
 
 
@@ -38,7 +48,9 @@ def format_node(node_id: int, node: Node) -> str:
 def _expression(node: Node) -> str:
     match node:
         case Input():
-            return f"input {node.position}"
+            return f"{'carry' if node.is_carry else 'input'} {node.position}"
+        case Uninitialised():
+            return "uninitialised"
         case Constant():
             return f"constant {node.value!s}"
         case Iota():
@@ -62,6 +74,15 @@ def _expression(node: Node) -> str:
             target, updates, valid, *positions = node.operands
             update = f"%{target}{_bracketed(node.index)} {_assignment(node.combiner)} %{updates} if %{valid}"
             return f"{'unique ' if node.unique else ''}scatter {update}{_positions(positions, node.limits)}"
+        case Contract():
+            factors = zip(node.operands, node.loops, strict=True)
+            return "contract " + " * ".join(f"%{each}{_bracketed(f'i{loop}' for loop in own)}" for each, own in factors)
+        case Loop():
+            length = "while carry 0" if node.trips is None else f"{node.trips} times"
+            carries, invariants = node.operands[: node.carry_count], node.operands[node.carry_count :]
+            return f"loop {length}, carrying {_bracketed(f'%{each}' for each in carries)} {_ids(invariants)}"
+        case Branch():
+            return f"branch on %{node.operands[0]} {_ids(node.operands[1:])}"
         case Call():
             role = f"{'effectful ' if node.effectful else ''}{node.role}"
             params, reason = f"[{node.params}]" if node.params else "", f" ({node.reason})" if node.reason else ""

@@ -36,6 +36,8 @@ class Segment(Generic[WorkT]):
     work: WorkT
     boundaries: tuple[str, ...] = ()
     """Why it was not fused with its neighbours."""
+    overwrites: tuple[tuple[int, int], ...] = ()
+    """(output, carry): the output is that carry's next value, and is written over it."""
 
     def __str__(self) -> str:
         inputs, outputs = (", ".join(f"%{node}" for node in nodes) for nodes in (self.inputs, self.outputs))
@@ -66,7 +68,9 @@ class Program(Generic[WorkT]):
         def advance(segment: Segment[WorkT]) -> Segment[NextT]:
             if id(segment.work) not in done:
                 done[id(segment.work)] = transform(segment.work)
-            return Segment(segment.inputs, segment.outputs, done[id(segment.work)], segment.boundaries)
+            return Segment(
+                segment.inputs, segment.outputs, done[id(segment.work)], segment.boundaries, segment.overwrites
+            )
 
         steps = (
             Bundle(tuple(map(advance, step.segments))) if isinstance(step, Bundle) else step for step in self.steps

@@ -10,7 +10,9 @@ import numpy as np
 
 from fusetrace.ir.builder import Builder
 from fusetrace.ir.dtypes import BOOL, DType
-from fusetrace.ir.nodes import Constant, Reducer
+from fusetrace.ir.nodes import Constant, Graph, Map, Reducer
+
+_MONOIDS = ("add", "mul", "max", "min", "and", "or", "xor")
 
 Combine = Callable[[Builder, list[int], list[int]], Sequence[int]]
 
@@ -21,6 +23,14 @@ def make_reducer(name: str, identities: Sequence[tuple[Any, DType]], combine: Co
     left, right = ([builder.input((), dtype) for _, dtype in identities] for _ in range(2))
     constants = tuple(Constant(shape=(), dtype=dtype, bits=dtype.to_bits(value)) for value, dtype in identities)
     return Reducer(name, constants, builder.graph(combine(builder, left, right)))
+
+
+def plain_monoid(body: Graph) -> str | None:
+    """The op of a combining function that is nothing but one add, max or the like."""
+    last = body[body.outputs[0]]
+    if len(body.outputs) == 1 and isinstance(last, Map) and sorted(last.operands) == [0, 1] and last.op in _MONOIDS:
+        return last.op
+    return None
 
 
 def _extreme(dtype: DType, *, highest: bool) -> Any:

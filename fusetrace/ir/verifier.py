@@ -13,11 +13,14 @@ from fusetrace.ir.nodes import (
     Call,
     Concat,
     Constant,
+    Contract,
+    ControlFlow,
     Fold,
     Gather,
     Graph,
     Input,
     Iota,
+    Loop,
     Map,
     Node,
     Pad,
@@ -28,6 +31,7 @@ from fusetrace.ir.nodes import (
     Shape,
     View,
     axis_vars,
+    loop_extents,
     position_var,
 )
 from fusetrace.ir.ops import OPS
@@ -73,12 +77,17 @@ def _check_node(graph: Graph, node_id: int) -> None:
     if isinstance(node, Result):
         _require(len(operands) == 1 and isinstance(operands[0], Call), "a result must read one call")
         _require(node.position >= 0, "the position is negative")
+        for body in operands[0].bodies if isinstance(operands[0], ControlFlow) else ():
+            _require(node.position < len(body.outputs), "a body has no such result")
+            _check_type(body[body.outputs[node.position]], node.shape, node.dtype, "a body's result")
         return
     _require(not any(isinstance(operand, Call) for operand in operands), "only a result may read a call")
     if isinstance(node, Input):
         follows_inputs = node_id == 0 or isinstance(graph[node_id - 1], Input)
         _require(node.position == node_id and follows_inputs, "the inputs must come first, in order")
         _check_arity(operands, 0)
+    elif isinstance(node, ControlFlow):
+        _check_control_flow(node, operands)
     elif isinstance(node, Call):
         _require(node.role != "fallback" or node.reason, "a fallback must give its reason")
     else:
@@ -114,6 +123,8 @@ def _check_computation(node: Node, operands: Sequence[Node]) -> None:
             _check_fold(node, operands)
         case Scatter():
             _check_scatter(node, operands)
+        case Contract():
+            _check_contract(node, operands)
         case _:
             raise VerificationError(f"{type(node).__name__} is not a kind of node")
 
@@ -177,6 +188,38 @@ def _check_scatter(node: Scatter, operands: Sequence[Node]) -> None:
     _check_access(updates, target, node.index, _variables(updates.shape, positions, node.limits))
     if node.combiner is not None:
         _check_body(node.combiner, [node.dtype], "the combiner")
+
+
+def _check_contract(node: Contract, operands: Sequence[Node]) -> None:
+    _check_arity(operands, 2)
+    for loops, operand in zip(node.loops, operands, strict=True):
+        _require(len(loops) == len(set(loops)) == len(operand.shape), "each axis needs a loop of its own")
+    left, right = map(set, node.loops)
+    _require(left | right == set(range(len(left | right))), "a loop is in neither operand")
+    _require(all(loop < len(node.shape) for loop in left ^ right), "a summed loop is in only one operand")
+    extents = loop_extents(node, operands)
+    _require(extents[: len(node.shape)] == node.shape, "the result does not match its loops")
+    for loops, operand in zip(node.loops, operands, strict=True):
+        _require(operand.shape == tuple(extents[loop] for loop in loops), "the operands differ in an extent")
+
+
+def _check_control_flow(node: ControlFlow, operands: Sequence[Node]) -> None:
+    is_loop = isinstance(node, Loop)
+    arguments = operands if is_loop else operands[1:]
+    for body in node.bodies:
+        try:
+            verify(body)
+        except VerificationError as error:
+            raise VerificationError(f"{error} of a body") from None
+        inputs = [each for each in body.nodes if isinstance(each, Input)]
+        _check_arity(arguments, len(inputs))
+        for own, argument in zip(inputs, arguments, strict=True):
+            _check_type(argument, own.shape, own.dtype, f"the argument for input {own.position}")
+            _require(own.is_carry == (is_loop and own.position < len(body.outputs)), "the carries must come first")
+            if own.is_carry:
+                _check_type(body[body.outputs[own.position]], own.shape, own.dtype, f"the next carry {own.position}")
+    if isinstance(node, Loop) and node.trips is None:
+        _check_type(operands[0], (), BOOL, "the condition")
 
 
 def _check_body(body: Graph, dtypes: Sequence[DType], what: str) -> None:

@@ -42,10 +42,11 @@ def emit(program: Program[Routine], target: Target) -> Plan:
             steps.append(step)
             continue
         segments = _in_launch_order(step.segments)
-        key = tuple(id(segment.work) for segment in segments)
+        targets = _targets(program.graph, segments)
+        key = (len(targets), *(id(segment.work) for segment in segments))
         if key not in kernels:
-            kernels[key] = _kernel([segment.work for segment in segments], _shares_output(segments), target)
-        steps.append(_launch(program.graph, segments, kernels[key]))
+            kernels[key] = _kernel([each.work for each in segments], len(targets), _shares_output(segments), target)
+        steps.append(_launch(segments, targets, kernels[key]))
     return Plan(program.graph, tuple(steps))
 
 
@@ -57,17 +58,20 @@ def _in_launch_order(segments: Sequence[Segment[Routine]]) -> list[Segment[Routi
     return sorted(segments, key=lambda each: (each.work.addressed.scheduled.schedule.blocks, firsts[id(each.work)]))
 
 
-def _launch(graph: Graph, segments: Sequence[Segment[Routine]], kernel: Kernel) -> Launch:
+def _targets(graph: Graph, segments: Sequence[Segment[Routine]]) -> dict[int, int]:
+    """For each output that is made in place, the node whose buffer it takes."""
+    outputs = (output for segment in segments for output in segment.outputs)
+    scatters = {output: graph[output].operands[0] for output in outputs if isinstance(graph[output], Scatter)}
+    return scatters | {output: carry for segment in segments for output, carry in segment.overwrites}
+
+
+def _launch(segments: Sequence[Segment[Routine]], targets: Mapping[int, int], kernel: Kernel) -> Launch:
     inputs = [
         each.inputs[position] for each in segments for position in used_inputs(each.work.addressed.scheduled.section)
     ]
     outputs = list(dict.fromkeys(output for segment in segments for output in segment.outputs))
-    aliases = []
-    for position, output in enumerate(outputs):
-        if isinstance(graph[output], Scatter):
-            aliases.append((len(inputs), position))
-            inputs.append(graph[output].operands[0])
-    return Launch(kernel, tuple(inputs), tuple(outputs), tuple(aliases))
+    aliases = tuple((len(inputs) + number, outputs.index(output)) for number, output in enumerate(targets))
+    return Launch(kernel, (*inputs, *targets.values()), tuple(outputs), aliases)
 
 
 def _shares_output(segments: Sequence[Segment[Routine]]) -> bool:
@@ -75,14 +79,13 @@ def _shares_output(segments: Sequence[Segment[Routine]]) -> bool:
     return len(segments) > 1 and segments[0].outputs == segments[1].outputs
 
 
-def _kernel(routines: Sequence[Routine], shares_output: bool, target: Target) -> Kernel:
-    """`routines` has one entry for each segment."""
+def _kernel(routines: Sequence[Routine], targets: int, shares_output: bool, target: Target) -> Kernel:
+    """`routines` has one entry for each segment, and `targets` counts the buffers that are updated in place."""
     distinct = list({id(routine): routine for routine in routines}.values())
     scheduled = [routine.addressed.scheduled for routine in routines]
     schedules = [each.schedule for each in scheduled]
     threads, cluster = max(schedule.threads for schedule in schedules), schedules[0].cluster
     inputs = sum(len(used_inputs(each.section)) for each in scheduled)
-    targets = sum(bool(each.section.of_kind(Update)) for each in scheduled)
     buffer_count = inputs + targets + (1 if shares_output else sum(len(each.section.outputs) for each in scheduled))
     name = _name([routine.addressed.section for routine in distinct])
     attributes = f"__cluster_dims__({cluster}, 1, 1) " * (cluster > 1) + _launch_bounds(routines, threads, target)
@@ -156,7 +159,9 @@ def _definitions(routines: Sequence[Routine]) -> Iterator[str]:
     nodes = [node for body in (*combiners, *(reducer.body for reducer in reducers)) for node in body.nodes]
     ops = {each.op for each in (*values, *nodes) if isinstance(each, Apply | Map)}
     dtypes = {value.dtype for value in values} | {node.dtype for node in nodes}
-    for file in ("device.cuh", *prelude_files(ops, dtypes), "memory.cuh", *["folds.cuh"] * bool(reducers)):
+    combines = any(isinstance(value, Update) and value.combiner for value in values)
+    optional = ["folds.cuh"] * bool(reducers) + ["scatter.cuh"] * combines
+    for file in ("device.cuh", *prelude_files(ops, dtypes), "memory.cuh", *optional):
         yield _PRELUDE[file]
     yield PRELUDE_END
     for lines in (*map(define_reducer, reducers), *map(define_combiner, combiners)):

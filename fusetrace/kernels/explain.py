@@ -98,7 +98,7 @@ class _Explainer:
             copy = f"Kernel {number} updates {name} in place, so XLA first copies its {size(node.nbytes)}"
             if node_id in self.graph.outputs or self.readers[node_id][-1] > number:
                 yield f"{copy}, since the old values are needed too."
-            elif isinstance(node, Input):
+            elif isinstance(node, Input) and not node.is_carry:
                 yield f"{copy}, unless it is donated."
 
     def _evaluation(self, step: Evaluate) -> Iterator[str]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from fusetrace.ir.nodes import Graph, Node
@@ -20,13 +20,17 @@ from fusetrace.passes.arithmetic import choose_arithmetic
 from fusetrace.passes.broadcast import analyse_broadcast
 from fusetrace.passes.bundle import bundle_launches
 from fusetrace.passes.contiguity import analyse_contiguity
+from fusetrace.passes.contractions import place_contractions
+from fusetrace.passes.control_flow.optimise import optimise_control_flow
 from fusetrace.passes.domain import find_domain
+from fusetrace.passes.in_place import overwrite_carries
 from fusetrace.passes.index import derive_indices
 from fusetrace.passes.manager import Pass, blaming, run_passes, verify_is_graph
 from fusetrace.passes.reductions import merge_reductions
 from fusetrace.passes.schedule import choose_schedule
 from fusetrace.passes.segment import segment
 from fusetrace.passes.simplify import simplify
+from fusetrace.passes.updates.choose import choose_updates
 
 
 def _on_each_segment(name: str, run: Callable[[Any, Target], Any], check: Callable[[Any, Target], None]) -> Pass:
@@ -73,6 +77,9 @@ def _verify_plan(plan: Plan, target: Target) -> None:
 
 PIPELINE = (
     Pass("simplify", simplify, verify_is_graph),
+    Pass("control_flow", optimise_control_flow, verify_is_graph),
+    Pass("updates", choose_updates, verify_is_graph),
+    Pass("contractions", place_contractions, verify_is_graph),
     Pass("reductions", merge_reductions, verify_is_graph),
     Pass("arithmetic", choose_arithmetic, verify_is_graph),
     Pass("segment", segment, checks.verify_segments),
@@ -81,6 +88,7 @@ PIPELINE = (
     _on_each_segment("contiguity", lambda broadcast, _: analyse_contiguity(broadcast), checks.verify_contiguity),
     _on_each_segment("schedule", choose_schedule, checks.verify_schedule),
     Pass("bundle", bundle_launches, _verify_bundles),
+    Pass("in_place", overwrite_carries, _verify_bundles),
     _on_each_segment("index", lambda scheduled, _: derive_indices(scheduled), checks.verify_indices),
     _on_each_segment("lower", lower, _verify_routine),
     Pass("emit", emit, _verify_plan),
@@ -92,6 +100,8 @@ class Pipeline:
     """Passes in order, each with a name of its own. The methods return a changed copy."""
 
     passes: tuple[Pass, ...]
+    _for_bodies: Pipeline | None = field(default=None, repr=False)
+    """What compiles loops' and branches' bodies instead, where these passes replay the stages of one graph."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "passes", tuple(self.passes))
@@ -127,7 +137,7 @@ class Pipeline:
 
     def until(self, name: str) -> Pipeline:
         """The passes up to this one, and including it."""
-        return Pipeline(self.passes[: self._end_of(name)])
+        return Pipeline(self.passes[: self._end_of(name)], self._for_bodies)
 
     def insert(self, step: Pass, *, after: str | None = None, before: str | None = None) -> Pipeline:
         if after is not None and before is None:
@@ -136,13 +146,13 @@ class Pipeline:
             position = self._position(before)
         else:
             raise TypeError("say where the pass goes, with either `after` or `before`")
-        return Pipeline((*self.passes[:position], step, *self.passes[position:]))
+        return Pipeline((*self.passes[:position], step, *self.passes[position:]), self._for_bodies)
 
     def replace(self, step: Pass) -> Pipeline:
         """With this pass in place of the one of its name, whose verifier it keeps unless it has its own."""
         position = self._position(step.name)
         checked = Pass(step.name, step.run, step.verify or self.passes[position].verify)
-        return Pipeline((*self.passes[:position], checked, *self.passes[position + 1 :]))
+        return Pipeline((*self.passes[:position], checked, *self.passes[position + 1 :]), self._for_bodies)
 
     def run(self, graph: Graph, target: Target | str) -> Mapping[str, Any]:
         """Every stage by name, from "trace", which is the graph itself. Each is verified."""
@@ -155,3 +165,7 @@ class Pipeline:
         if name not in self.names:
             raise KeyError(f"there is no pass named {name!r}; the passes are {', '.join(self.names)}")
         return self.names.index(name)
+
+
+def pipeline_for_bodies(pipeline: Pipeline) -> Pipeline:
+    return pipeline._for_bodies or pipeline

@@ -1,5 +1,6 @@
 """What the compiler hands to the runtime: kernels, and the order in which things run."""
 
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
 from fusetrace.ir.nodes import Graph
@@ -50,6 +51,15 @@ class Plan:
 
     graph: Graph
     steps: tuple[Launch | Evaluate, ...]
+    bodies: Mapping[int, tuple["Plan", ...]] = field(default_factory=dict, hash=False)
+    """By the node of each loop and branch, the plans of its bodies. They are added after the last pass."""
+
+    def with_nested(self) -> Iterator["Plan"]:
+        """This plan, and those of the bodies at any depth."""
+        yield self
+        for plans in self.bodies.values():
+            for plan in plans:
+                yield from plan.with_nested()
 
     def __str__(self) -> str:
         sources = dict.fromkeys(step.kernel.source for step in self.steps if isinstance(step, Launch))

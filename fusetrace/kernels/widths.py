@@ -11,8 +11,8 @@ def why_narrow(scheduled: Scheduled, walk: Walk, width: int) -> str:
     access = scheduled.contiguity.access(walk)
     varies = scheduled.contiguity.broadcast.varies[walk.value]
     size = access.dtype.bits / 8
-    if isinstance(access, Update):
-        return "a scatter stores each element by itself"
+    if isinstance(access, Update) and access.dtype.bits < 8:
+        return "a scatter stores each 4-bit element by itself"
     if walk.footprint * 8 < VECTOR_BITS:
         return f"it uses only {counted(walk.footprint, 'byte')}"
     tilings = scheduled.schedule.tilings

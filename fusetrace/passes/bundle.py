@@ -1,12 +1,12 @@
 """Put independent segments into one launch. Each keeps its own axes, schedule and range of blocks."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
 from fusetrace.errors import ScheduleError
-from fusetrace.ir.nodes import Call
+from fusetrace.ir.nodes import Call, Scatter
 from fusetrace.ir.program import Bundle, Evaluate, Program, Rejected, Segment
-from fusetrace.ir.section import Update
 from fusetrace.ir.target import KIB, MOST_BLOCKS, Target
 from fusetrace.passes.schedule import Scheduled, choose_schedule
 from fusetrace.passes.schedule.cost import LAUNCH_US
@@ -65,6 +65,7 @@ def bundle_launches(program: Program[Scheduled], target: Target) -> Program[Sche
     bundler = _Bundler(target)
     steps: list[_OpenLaunch | Evaluate] = []
     made_at: dict[int, int] = {}
+    last_read_at: dict[int, int] = defaultdict(lambda: -1)
     recent: list[_OpenLaunch] = []
     for step in program.steps:
         if isinstance(step, Evaluate):
@@ -78,9 +79,14 @@ def bundle_launches(program: Program[Scheduled], target: Target) -> Program[Sche
         segment, *other_pieces = step.segments
         if other_pieces:
             made_at[segment.outputs[0]] = len(steps)
+            last_read_at |= {node: len(steps) for piece in step.segments for node in piece.inputs}
             steps.append(_OpenLaunch(len(steps), bundler.at_common_size(step.segments)))
             continue
-        ready = max((made_at[node] for node in segment.inputs), default=-1)
+        # A buffer is updated in place only once its other readers have finished.
+        targets = [
+            node.operands[0] for node in map(program.graph.__getitem__, segment.outputs) if isinstance(node, Scatter)
+        ]
+        ready = max([-1, *(made_at[node] for node in segment.inputs), *(last_read_at[node] for node in targets)])
         later = (launch for launch in recent[-_LOOKBACK:] if launch.position > ready)
         home = next((launch for launch in later if bundler.join(launch, segment)), None)
         if home is None:
@@ -88,6 +94,7 @@ def bundle_launches(program: Program[Scheduled], target: Target) -> Program[Sche
             steps.append(home)
             recent.append(home)
         made_at |= dict.fromkeys(segment.outputs, home.position)
+        last_read_at |= {node: max(last_read_at[node], home.position) for node in segment.inputs}
     return Program(program.graph, _in_order(program, steps))
 
 
@@ -120,9 +127,7 @@ class _Bundler:
         """Add the segment, if that saves more than any change of block size costs."""
         first = launch.segments[0]
         buffers = launch.buffers + len(segment.inputs) + len(segment.outputs)
-        if buffers > self.target.buffers_per_launch or any(
-            each.work.section.of_kind(Update) for each in (first, segment)
-        ):
+        if buffers > self.target.buffers_per_launch:
             return False
         members = [*launch.works.values(), (segment.work, 1)]
         apart = self._time(members[:-1]) + segment.work.microseconds + LAUNCH_US

@@ -5,6 +5,7 @@ Every rule is an identity of real arithmetic that holds for any `c` which is con
 
 import functools
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -12,12 +13,28 @@ from fusetrace.ir import reducers
 from fusetrace.ir.builder import Builder
 from fusetrace.ir.dtypes import BOOL, F32, F64
 from fusetrace.ir.index import Guard
-from fusetrace.ir.nodes import Call, Constant, Fold, Graph, Iota, Map, Node, Pad, Reduce, Scan, coordinates
+from fusetrace.ir.nodes import (
+    Call,
+    Constant,
+    Contract,
+    Fold,
+    Graph,
+    Iota,
+    Map,
+    Node,
+    Pad,
+    Reduce,
+    Scan,
+    Shape,
+    coordinates,
+)
 from fusetrace.ir.target import Target
 from fusetrace.passes.ranges import is_maximum, is_mean, is_never_infinite
 from fusetrace.passes.simplify import rewrite
 from fusetrace.passes.simplify.shapes import only_axes, varying_axes
 
+_LONG_MEMBER = 256
+"""With this many terms each, the sums of a batch's members take little room beside their terms."""
 _COALESCED_RUN = 32
 """Elements that a block must read side by side, when the reduced axes are not the innermost."""
 
@@ -39,7 +56,36 @@ def merge_reductions(graph: Graph, target: Target) -> Graph:
                 merged = _move_factors_out(builder, node, history)
         return builder.add(node) if merged is None else merged
 
-    return rewrite(graph, rule)
+    return _sum_batch_axes_last(rewrite(graph, rule))
+
+
+def _sum_batch_axes_last(graph: Graph) -> Graph:
+    """Beside a reduction of each member of a batch, a sum over the whole batch first sums each member too.
+
+    The two then fold the same axes, and can share a kernel. Otherwise its serial loop would have to run along the
+    batch, and the other reduction would be left in as many partial results as it has terms.
+    """
+    folded: dict[Shape, set[tuple[int, ...]]] = defaultdict(set)
+    for node in graph.nodes:
+        if isinstance(node, Reduce):
+            folded[graph[node.operands[0]].shape].add(node.axes)
+
+    def member_axes(node: Node) -> tuple[int, ...]:
+        if not (isinstance(node, Reduce) and node.reducer.name == "add" and node.axes[0] == 0):
+            return ()
+        shape = graph[node.operands[0]].shape
+        tails = (node.axes[start:] for start in range(1, len(node.axes)))
+        return next(
+            (axes for axes in tails if axes in folded[shape] and math.prod(shape[k] for k in axes) >= _LONG_MEMBER), ()
+        )
+
+    def rule(builder: Builder, old_id: int, node: Node) -> int:
+        if not (isinstance(node, Reduce) and (inner := member_axes(graph[old_id]))):
+            return builder.add(node)
+        members = builder.reduce(node.reducer, node.operands, inner)
+        return builder.reduce(node.reducer, members, node.axes[: -len(inner)])[0]
+
+    return rewrite(graph, rule) if any(map(member_axes, graph.nodes)) else graph
 
 
 class _History:
@@ -51,7 +97,7 @@ class _History:
 
     def catch_up(self, builder: Builder) -> None:
         for node in builder.nodes[len(self.depth) :]:
-            operands = () if isinstance(node, Call) else node.operands
+            operands = () if isinstance(node, Call | Contract) else node.operands
             depth = max((self.depth[operand] for operand in operands), default=0)
             if isinstance(node, Fold):
                 self.depth.append(depth + 1)

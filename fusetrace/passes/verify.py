@@ -3,7 +3,7 @@
 from fusetrace.ir.index import Var
 from fusetrace.ir.nodes import Graph, position_var
 from fusetrace.ir.program import Bundle, Program
-from fusetrace.ir.section import Access, Folded, Indexed, Position, Section, Store, Update
+from fusetrace.ir.section import Access, Folded, Indexed, Position, Section, Store
 from fusetrace.ir.target import Target
 from fusetrace.ir.verifier import VerificationError, verify
 from fusetrace.passes.broadcast import Broadcast
@@ -89,7 +89,7 @@ def verify_indices(addressed: Addressed, target: Target) -> None:
     sizes = {loops.size.var, *loops.definitions()} if loops.size else set()
     _verify_values(addressed.section, sizes | {var for piece in PIECES for var in loops.of_piece(piece)})
     members = sorted(value_id for window in addressed.windows for value_id, _ in window.members)
-    accesses = [value_id for value_id, access in addressed.section.of_kind(Access) if not isinstance(access, Update)]
+    accesses = [value_id for value_id, _ in addressed.section.of_kind(Access)]
     _require(members == accesses, "not every access is in exactly one window")
     for window in addressed.windows:
         for offset, width in window.chunks if not window.realign else ():

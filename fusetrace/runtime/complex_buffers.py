@@ -1,11 +1,11 @@
 """Which of a plan's buffers are declared to XLA as complex, so that it never converts one. See `ir/pairs.py`."""
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from typing import Any
 
 import numpy as np
 
-from fusetrace.ir.nodes import Call, Node, Shape
+from fusetrace.ir.nodes import Call, ControlFlow, Graph, Loop, Node, Result, Shape
 from fusetrace.ir.pairs import view_of_whole_pairs
 from fusetrace.kernels.plan import Launch, Plan
 
@@ -20,11 +20,22 @@ def wanted_as_complex(plan: Plan, complex_outputs: Iterable[int]) -> set[int]:
     for step in reversed(plan.steps):
         if isinstance(step, Launch):
             wanted.update(step.inputs[start] for start, output in step.aliases if step.outputs[output] in wanted)
-        elif isinstance(node := graph[step.node], Call):
+        elif isinstance(node := graph[step.node], ControlFlow):
+            results, is_loop = complex_results(graph, step.node, wanted), isinstance(node, Loop)
+            inside = set().union(*(wanted_as_complex(body, results) for body in plan.bodies[step.node]))
+            arguments = enumerate(node.operands if is_loop else node.operands[1:])
+            wanted.update(each for at, each in arguments if at in inside or (is_loop and at in results))
+        elif isinstance(node, Call):
             wanted.update(node.operands[position] for position in node.complex_operands)
         elif step.node in wanted and node.operands and view_of_whole_pairs(node, graph[node.operands[0]].shape):
             wanted.add(node.operands[0])
     return wanted
+
+
+def complex_results(graph: Graph, call: int, wanted: Container[int]) -> tuple[int, ...]:
+    """The positions of a loop's or a branch's results that are among the wanted nodes."""
+    nodes = (node for node_id, node in enumerate(graph.nodes) if node_id in wanted)
+    return tuple(node.position for node in nodes if isinstance(node, Result) and node.operands == (call,))
 
 
 def buffer_type(node: Node, as_complex: bool) -> tuple[Shape, np.dtype[Any]]:

@@ -1,5 +1,6 @@
 """Runs a plan on JAX arrays. Under a trace, this stages its launches and library calls."""
 
+import functools
 from collections.abc import Container, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -8,14 +9,19 @@ import jax
 from jax import lax
 
 from fusetrace.ir import interpreter
-from fusetrace.ir.nodes import Call, Graph, Input, scopes_of
-from fusetrace.ir.pairs import as_complex, as_pairs, is_complex
+from fusetrace.ir.control_flow import run_control_flow
+from fusetrace.ir.nodes import Call, ControlFlow, Gather, Graph, Input, Loop, Node, Uninitialised, scopes_of
+from fusetrace.ir.pairs import as_complex, as_pairs, complex_positions, is_complex
 from fusetrace.ir.program import Evaluate
 from fusetrace.ir.target import MIB
 from fusetrace.kernels.plan import Launch, Plan
 from fusetrace.runtime import bridge
-from fusetrace.runtime.complex_buffers import buffer_type, wanted_as_complex
+from fusetrace.runtime.complex_buffers import buffer_type, complex_results, wanted_as_complex
+from fusetrace.runtime.readers import Readers
 
+_MOST_TRIPS_AT_A_TIME = 16
+_MOST_UNROLLED_STEPS = 80
+"""XLA compiles each copy of a library call again."""
 _MOST_PER_CALL = 6
 _SMALL_RESULT_BYTES = 16 * MIB
 
@@ -25,19 +31,72 @@ def execute(plan: Plan, args: Sequence[Any], backend: str, complex_outputs: Sequ
 
     An argument may be a complex array in place of its pairs. The outputs at the given positions come back as such.
     """
-    graph, as_complexes = plan.graph, wanted_as_complex(plan, complex_outputs)
-    bridge.prepare([step.kernel for step in plan.steps if isinstance(step, Launch)], backend)
+    steps = (step for each in plan.with_nested() for step in each.steps)
+    bridge.prepare([step.kernel for step in steps if isinstance(step, Launch)], backend)
+    return _run(plan, backend, complex_outputs, args)
+
+
+def _run(plan: Plan, backend: str, complex_outputs: Sequence[int], args: Sequence[Any]) -> list[Any]:
+    graph, readers, as_complexes = plan.graph, Readers(), wanted_as_complex(plan, complex_outputs)
     values = {node_id: args[node.position] for node_id, node in enumerate(graph.nodes) if isinstance(node, Input)}
     for call in custom_calls(plan):
         if not isinstance(call, Evaluate):
+            inputs = [node_id for launch in call for node_id in launch.inputs]
+            outputs = [node_id for launch in call for node_id in launch.outputs]
+            updated = {
+                launch.inputs[operand]: launch.outputs[result] for launch in call for operand, result in launch.aliases
+            }
+            values |= readers.wait_before_updating(updated, inputs, values)
             with _named([scope for each in call for scope in scopes_of(graph.nodes, each.outputs, each.inputs)]):
                 values |= _launch(call, graph, values, backend, as_complexes)
+            readers.record(inputs, outputs, updated)
         elif call.node not in values:
             node = graph[call.node]
             with _named(scopes_of(graph.nodes, [call.node], node.operands)):
-                values[call.node] = interpreter.evaluate(node, [values[operand] for operand in node.operands])
-    outputs = (values[output] for output in graph.outputs)
-    return [as_complex(value) if at in complex_outputs else as_pairs(value) for at, value in enumerate(outputs)]
+                if isinstance(node, ControlFlow):
+                    values[call.node] = _run_bodies(plan, call.node, values, backend, as_complexes)
+                else:
+                    values[call.node] = _evaluate(node, [values[operand] for operand in node.operands])
+            readers.record_evaluation(call.node, node)
+    results = (values[output] for output in graph.outputs)
+    return [as_complex(value) if at in complex_outputs else as_pairs(value) for at, value in enumerate(results)]
+
+
+def _evaluate(node: Node, operands: list[Any]) -> Any:
+    if isinstance(node, Gather):  # Only a slice is left to XLA, so each position is the same everywhere.
+        operands[1:] = (position.ravel()[0] for position in operands[1:])
+    return interpreter.evaluate(node, operands)
+
+
+def _run_bodies(
+    plan: Plan, node_id: int, values: Mapping[int, Any], backend: str, as_complexes: Container[int]
+) -> tuple[Any, ...]:
+    graph, node, bodies = plan.graph, plan.graph[node_id], plan.bodies[node_id]
+    assert isinstance(node, ControlFlow)
+    # Each carry needs a buffer of its own, and XLA would make those by copying a shared one.
+    operands = [
+        lax.empty(*buffer_type(graph[each], each in as_complexes))
+        if isinstance(graph[each], Uninitialised)
+        else values[each]
+        for each in node.operands
+    ]
+    if isinstance(node, Loop):
+        complex_outputs, unroll = complex_positions(operands[: node.carry_count]), _trips_at_a_time(bodies[0])
+    else:
+        complex_outputs, unroll = complex_results(graph, node_id, as_complexes), 1
+    runs = [functools.partial(_run, body, backend, complex_outputs) for body in bodies]
+    return run_control_flow(node, operands, runs, unroll)
+
+
+def _trips_at_a_time(body: Plan) -> int:
+    """How many trips of a counted loop to put into the body of XLA's.
+
+    That spares the host and XLA's own counter. And with two or more, a carry that cannot be updated in place goes
+    back and forth between two buffers, where XLA would otherwise copy it after each trip.
+    """
+    work = sum(isinstance(step, Launch) or isinstance(body.graph[step.node], Call) for step in body.steps)
+    has_control_flow = bool(body.bodies)
+    return 1 if has_control_flow else max(1, min(_MOST_TRIPS_AT_A_TIME, _MOST_UNROLLED_STEPS // max(work, 1) // 2 * 2))
 
 
 def _named(scopes: Sequence[str]) -> AbstractContextManager[Any]:

@@ -13,7 +13,8 @@ import jax
 import ml_dtypes
 import numpy as np
 
-from fusetrace.ir.nodes import Call, Graph
+from fusetrace.ir.dot_general import DotGeneral
+from fusetrace.ir.nodes import Call, Graph, all_nodes, with_calls
 from fusetrace.ir.target import Target
 from fusetrace.kernels.plan import Plan
 from fusetrace.runtime import cache
@@ -34,13 +35,17 @@ def fetch(graph: Graph, target: Target, compile_plan: Callable[[], Plan]) -> Pla
 
     # Unlike equality, a graph's repr takes in the user's lines, which the kernels' sources quote.
     stored = cache.fetch(("plan", _FORMAT, _COMPILER, target, graph), build, in_memory=False)
-    binds = {node.serial: node.bind for node in graph.nodes if isinstance(node, Call)}
+    binds = {node.serial: node.bind for node in all_nodes(graph) if isinstance(node, Call)}
     return _with_binds(pickle.loads(zlib.decompress(stored)), lambda call: binds[call.serial])
 
 
 def _with_binds(plan: Plan, bind_of: Callable[[Call], Any]) -> Plan:
-    nodes = tuple(replace(node, bind=bind_of(node)) if isinstance(node, Call) else node for node in plan.graph.nodes)
-    return replace(plan, graph=replace(plan.graph, nodes=nodes))
+    def rebound(call: Call) -> Call:
+        # The passes make the calls of matrix products, whose binds are plain data.
+        return call if isinstance(call.bind, DotGeneral) else replace(call, bind=bind_of(call))
+
+    bodies = {node: tuple(_with_binds(each, bind_of) for each in plans) for node, plans in plan.bodies.items()}
+    return replace(plan, graph=with_calls(plan.graph, rebound), bodies=bodies)
 
 
 def _identify_compiler(package: Path) -> tuple[object, ...]:

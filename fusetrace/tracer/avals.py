@@ -7,13 +7,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import AbstractToken, Primitive
-from jax.interpreters import mlir
+from jax.extend.core import AbstractToken
 
 from fusetrace.compat import key_implementation
 from fusetrace.ir.dtypes import U32, DType, dtype_of
 from fusetrace.ir.nodes import Shape
 from fusetrace.ir.pairs import as_complex, as_pairs, is_complex
+from fusetrace.ir.retype import retyped
 
 FLOAT0 = DType("float0", 0, "foreign", "float0")
 """The tangent of an integer. It holds no data."""
@@ -52,11 +52,4 @@ def as_physical(value: Any) -> Any:
 
 def as_logical(value: Any, aval: Any) -> Any:
     """A value of a graph, with all that a graph forgets of JAX's type: keys, weakness, sharding and varying axes."""
-    value = as_complex(value) if is_complex(aval) else as_pairs(value)
-    return value if jax.typeof(value) == aval else _retype_p.bind(value, aval=aval)
-
-
-_retype_p = Primitive("fusetrace_retype")
-_retype_p.def_impl(lambda value, *, aval: value)
-_retype_p.def_abstract_eval(lambda value, *, aval: aval)
-mlir.register_lowering(_retype_p, lambda context, value, *, aval: [value])
+    return retyped(as_complex(value) if is_complex(aval) else as_pairs(value), aval)

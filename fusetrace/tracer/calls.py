@@ -1,10 +1,14 @@
 """Primitives that add no node: calls, which are inlined, and identities."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 
 from fusetrace.ir.builder import Builder
+from fusetrace.ir.dtypes import NO_VALUE
+from fusetrace.ir.nodes import Call
+from fusetrace.ir.pairs import complex_positions
 from fusetrace.tracer.avals import HANDLE, physical_dtype
 from fusetrace.tracer.equation import Equation, Inexpressible, Rule
 
@@ -31,12 +35,19 @@ def checkpoint(b: Builder, eq: Equation) -> Sequence[int]:
     ]
     operands = list(eq.operands)
     if hidden:
-        with eq.eqn.ctx.manager:
-            barrier = jax.make_jaxpr(lambda *xs: jax.lax.optimization_barrier(xs))(*(avals[each] for each in hidden))
-        results = eq.importer.inline(barrier, [operands[each] for each in hidden])
-        for position, result in zip(hidden, results, strict=True):
-            operands[position] = result
+        barrier = Call(
+            shape=(), dtype=NO_VALUE, operands=tuple(operands[each] for each in hidden), primitive="checkpoint",
+            role="free", params="", serial=next(eq.importer.serials), bind=_barrier,
+            complex_operands=complex_positions(avals[each] for each in hidden),
+        )  # fmt: skip
+        barrier_id = b.add(barrier)
+        for number, position in enumerate(hidden):
+            operands[position] = b.result(barrier_id, number, b[operands[position]])
     return eq.importer.inline(eq.params["jaxpr"], operands)
+
+
+def _barrier(*values: Any) -> Sequence[Any]:
+    return tuple(jax.lax.optimization_barrier(values))
 
 
 def linear_solve(b: Builder, eq: Equation) -> Sequence[int]:

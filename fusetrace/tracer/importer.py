@@ -1,5 +1,6 @@
 """Walks a jaxpr, giving each equation to its rule or else leaving it to JAX."""
 
+import copy
 from collections.abc import Sequence
 from itertools import count
 from typing import Any
@@ -11,9 +12,11 @@ from fusetrace.ir.builder import Builder
 from fusetrace.ir.dtypes import DType
 from fusetrace.ir.nodes import Call, Constant, Graph, Input, Map
 from fusetrace.ir.pairs import is_complex
+from fusetrace.tracer import control_flow
 from fusetrace.tracer.avals import physical_dtype, physical_shape
 from fusetrace.tracer.complex import COMPLEX_RULES, graph_of_parts
 from fusetrace.tracer.constants import import_constant
+from fusetrace.tracer.contractions import import_contraction
 from fusetrace.tracer.describe import Describer
 from fusetrace.tracer.equation import Equation, Inexpressible
 from fusetrace.tracer.lowerings import inline_lowering, is_defined_by_a_library
@@ -23,15 +26,18 @@ from fusetrace.tracer.rules import ARRAY_RULES, TRANSPARENT_RULES
 from fusetrace.tracer.sources import SourceFinder
 
 
-def import_jaxpr(jaxpr: Any, *, wrap_body: WrapBody | None = None) -> Graph:
+def import_jaxpr(
+    jaxpr: Any, *, wrap_body: WrapBody | None = None, platform: str = "cpu", for_sharding: bool = False
+) -> Graph:
     """The graph of a jaxpr that has no consts. Its inputs and outputs are the jaxpr's, in order.
 
-    When a loop, a conditional or a `shard_map` of the graph runs, each of its bodies is first
-    replaced by `wrap_body(body)`.
+    `platform` is JAX's name for where it will run. `for_sharding` leaves products and control flow as plain calls,
+    for XLA to partition. When such a call or a `shard_map` runs, each of its bodies is first replaced by
+    `wrap_body(body)`.
     """
     if jaxpr.constvars:
         raise ValueError("import_jaxpr needs a jaxpr without consts: make them leading inputs")
-    importer = Importer(wrap_body)
+    importer = Importer(wrap_body, platform, for_sharding)
     inputs = [importer.builder.input(physical_shape(var.aval), physical_dtype(var.aval)) for var in jaxpr.invars]
     return importer.builder.graph(importer.inline(jaxpr, inputs))
 
@@ -39,13 +45,19 @@ def import_jaxpr(jaxpr: Any, *, wrap_body: WrapBody | None = None) -> Graph:
 class Importer:
     """The state of one import."""
 
-    def __init__(self, wrap_body: WrapBody | None) -> None:
+    def __init__(self, wrap_body: WrapBody | None, platform: str = "cpu", for_sharding: bool = False) -> None:
         self.builder = Builder()
-        self.wrap_body = wrap_body
+        self.wrap_body, self.platform, self.for_sharding = wrap_body, platform, for_sharding
         self.serials = count()
         self.describer = Describer()
         self._sources = SourceFinder()
         self._arrays: dict[int, tuple[Any, int]] = {}
+
+    def nested(self) -> "Importer":
+        """An importer for the body of a loop or a branch, whose calls are numbered together with this one's."""
+        inner = copy.copy(self)
+        inner.builder, inner._arrays = Builder(), {}
+        return inner
 
     def inline(self, jaxpr: Any, arguments: Sequence[int]) -> list[int]:
         """Add the equations of an open or closed jaxpr, and give the ids of its outputs."""
@@ -90,6 +102,8 @@ class Importer:
             return inline_lowering(equation)
         if equation.name in TRANSPARENT_RULES:
             return TRANSPARENT_RULES[equation.name](self.builder, equation)
+        if (branch := control_flow.branch_for_platform(equation)) is not None:
+            return self.inline(branch, equation.operands[1:])
         eqn = equation.eqn
         rules = COMPLEX_RULES if any(is_complex(atom.aval) for atom in (*eqn.invars, *eqn.outvars)) else ARRAY_RULES
         if not any(equation.name in known for known in (rules, LIBRARY, FREE)):
@@ -98,6 +112,10 @@ class Importer:
         for dtype in (*(self.builder[operand].dtype for operand in equation.operands), *(d for _, d in results)):
             if dtype.kind == "foreign":
                 raise Inexpressible(f"kernels do not handle {dtype.name} values")
+        if equation.name in control_flow.RULES and not self.for_sharding:
+            return control_flow.RULES[equation.name](self.builder, equation)
+        if equation.name == "dot_general" and rules is ARRAY_RULES and not self.for_sharding:
+            return import_contraction(self.builder, equation)
         if equation.name not in rules:
             raise Inexpressible(f"there is no rule for {equation.name}")
         if all(0 in shape for shape, _ in results):

@@ -8,12 +8,11 @@ import numpy as np
 from fusetrace.ir.builder import Builder
 from fusetrace.ir.dtypes import BOOL, F32, I32, I64, U8, DType
 from fusetrace.ir.index import flatten
-from fusetrace.ir.nodes import Constant, Graph, Map, Reducer, coordinates
-from fusetrace.ir.reducers import arg_extreme, make_reducer, simple
+from fusetrace.ir.nodes import Constant, Graph, Reducer, coordinates
+from fusetrace.ir.reducers import arg_extreme, make_reducer, plain_monoid, simple
 from fusetrace.tracer.equation import Equation, Inexpressible, Rule
 from fusetrace.tracer.views import flip
 
-_MONOIDS = ("add", "mul", "max", "min", "and", "or", "xor")
 _ON_BOOLEANS = {"add": "or", "mul": "and", "max": "or", "min": "and"}
 
 
@@ -53,14 +52,6 @@ def arg_fold(b: Builder, op: str, operand: int, axes: Sequence[int]) -> int:
     values = b.convert(operand, U8) if b[operand].dtype == BOOL else widen(b, operand)
     positions = position_along(b, values, axes)
     return b.reduce(arg_extreme(op, b[values].dtype, b[positions].dtype), [values, positions], axes)[1]
-
-
-def plain_monoid(body: Graph) -> str | None:
-    """The op of a combining function that is nothing but one add, max or the like."""
-    last = body[body.outputs[0]]
-    if len(body.outputs) == 1 and isinstance(last, Map) and sorted(last.operands) == [0, 1] and last.op in _MONOIDS:
-        return last.op
-    return None
 
 
 def fold_from(b: Builder, op: str, init: int, operand: int, axes: Sequence[int]) -> int:

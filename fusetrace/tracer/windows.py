@@ -13,7 +13,7 @@ from fusetrace.ir.builder import Builder
 from fusetrace.ir.dtypes import BOOL, U8
 from fusetrace.ir.index import ZERO, Guard, Index, flatten
 from fusetrace.ir.nodes import Reducer, Shape, coordinates
-from fusetrace.ir.reducers import arg_extreme, make_reducer
+from fusetrace.ir.reducers import arg_extreme, make_reducer, plain_monoid
 from fusetrace.tracer.equation import Equation, Inexpressible, Rule
 from fusetrace.tracer.reductions import (
     arg_fold,
@@ -21,7 +21,6 @@ from fusetrace.tracer.reductions import (
     fold_by,
     fold_from,
     monoid,
-    plain_monoid,
     position_along,
     widen,
 )

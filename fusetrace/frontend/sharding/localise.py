@@ -24,8 +24,8 @@ from fusetrace.ir.nodes import (
     View,
     coordinates,
 )
+from fusetrace.ir.reducers import plain_monoid
 from fusetrace.tracer.complex import values
-from fusetrace.tracer.reductions import plain_monoid
 
 
 @dataclass(frozen=True)

@@ -32,7 +32,7 @@ class _Stager:
         self.jaxpr, self.placement = jaxpr, placement
         self.stored = dict(zip(jaxpr.invars, args, strict=True))
         self.pieces = [piece_of(jaxpr, [eqn], eqn.outvars) for eqn in jaxpr.eqns]
-        self.graphs = [trace_graph(piece, placement.options) for piece in self.pieces]
+        self.graphs = [self._trace(piece) for piece in self.pieces]
         self.made_at = {var: position for position, eqn in enumerate(jaxpr.eqns) for var in eqn.outvars}
         self.staged: dict[tuple[int, ...], tuple[list[Any], Sequence[Any]]] = {}
         """The operands and results of what XLA has been given. It would move a view twice if it were given it twice."""
@@ -52,6 +52,10 @@ class _Stager:
         if outputs := [var for var in variables(self.jaxpr.outvars) if var not in self.stored]:
             self._run_region(outputs)
         return [self.stored[atom] if isinstance(atom, core.Var) else atom.val for atom in self.jaxpr.outvars]
+
+    def _trace(self, piece: Jaxpr) -> Graph:
+        platform = "cuda" if self.placement.backend == "cuda" else "cpu"
+        return trace_graph(piece, self.placement.options, platform, for_sharding=True)
 
     def _last_uses_through_views(self) -> dict[core.Var, int]:
         last_use = last_uses(self.jaxpr)
@@ -100,7 +104,7 @@ class _Stager:
             # XLA imposes a constraint on the very op that makes its operand, and must not find ours in between.
             (constrained,) = reader.invars
             (xla_values[constrained],) = core.jaxpr_as_fun(compat.close_jaxpr(reader))(xla_values[constrained])
-        graph = trace_graph(piece, self.placement.options)
+        graph = self._trace(piece)
         node_of = dict(zip(xla_values, [*range(len(piece.invars)), *graph.outputs], strict=True))
         constants = _constant_nodes(graph)
         wanted = tuple(dict.fromkeys(node_of[var] for var in outputs))

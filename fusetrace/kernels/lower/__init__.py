@@ -6,7 +6,7 @@ A fold that does not cross the serial loop ends a *phase*. One that does ends a 
 from collections.abc import Iterable, Iterator, Sequence
 
 from fusetrace.ir.index import ZERO, of, unflatten, variable
-from fusetrace.ir.section import Folded, Load, Store, Update
+from fusetrace.ir.section import Folded, Load, Store
 from fusetrace.ir.target import Target
 from fusetrace.kernels.lower.context import Context, Pack, Place, c_condition, c_index
 from fusetrace.kernels.lower.folds import FoldCode, interleave
@@ -97,7 +97,6 @@ class _Lowering:
         sinks += [
             each for each in context.addressed.windows if isinstance(self.section.values[each.members[0][0]], Store)
         ]
-        sinks += [value_id for value_id, _ in self.section.of_kind(Update)]
         statements: list[Statement] = []
         passes = self._by_depth(sinks, serial=False)
         for group in passes:

@@ -4,8 +4,9 @@ import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
+from fusetrace.ir.dtypes import F32
 from fusetrace.ir.index import ZERO, Guard, Index, Var, flatten, of, open_guards, variable
-from fusetrace.ir.section import Coordinate, Folded, Prefix
+from fusetrace.ir.section import Apply, Coordinate, Folded, Prefix, Total
 from fusetrace.ir.target import WARP
 from fusetrace.kernels.lower.context import Context, Place, c_condition, c_index, dimensions, subscripts
 from fusetrace.kernels.statements import Barrier, Declare, Do, Statement, nest, when
@@ -57,6 +58,10 @@ class FoldCode:
         fold = context.section.values[value_ids[0]]
         assert isinstance(fold, Folded)
         self.context, self.value_ids, self.fold = context, value_ids, fold
+        term = context.section.values[fold.operands[0]]
+        is_fused = isinstance(term, Apply) and term.op == "product" and term.dtype.is_float and isinstance(fold, Total)
+        self.operands = term.operands if is_fused and fold.reducer.name == "add" else fold.operands
+        """The values that it takes in. A contraction takes each term's two factors, for a fused multiply-add."""
         self.reducer = context.reducer(fold.reducer)
         loops, schedule = context.loops, context.schedule
         self.folded = folded_by(schedule, fold)
@@ -121,13 +126,21 @@ class FoldCode:
         return [guard for number in self.folded for guard in self.context.loops.inside(number)]
 
     def take(self, operands: Sequence[str], tested: Collection[Guard]) -> list[Statement]:
-        """Takes in one element, inside the loops of `level`, where the `tested` guards are known to hold."""
+        """Takes in one element, given as the atoms of `self.operands`.
+
+        This is inside the loops of `level`, where the `tested` guards are known to hold.
+        """
         element = f"{{{', '.join(operands)}}}"
         condition = c_condition(guard for guard in self.guards if guard not in tested)
         masked = f"{condition} ? {self.reducer}::State{element} : {self.reducer}::identity()" if condition else element
         if self.is_scan:
             return [Do(f"{self.state} = {masked}")]
         target = f"{self.name}_step{subscripts(self.results)}" if self.sums_by_step else self.state
+        if self.operands != self.fold.operands:
+            return when(
+                condition,
+                [Do(f"{target}.v0 = fma{'f' * (self.fold.dtype == F32)}({', '.join(operands)}, {target}.v0)")],
+            )
         if self._is_ascending():
             return when(condition, [Do(f"{target} = {self.reducer}::combine_ascending({target}, {element})")])
         if len(operands) > 1:

@@ -1,19 +1,20 @@
 """Statements that move windows and tiles between memory and registers."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from fusetrace.ir.dtypes import BF16, F16, F32, F64, I32, U32, U64
 from fusetrace.ir.index import Index, Var, constant, open_guards
-from fusetrace.ir.nodes import Graph, Map
+from fusetrace.ir.reducers import plain_monoid
 from fusetrace.ir.section import Access, Update
 from fusetrace.kernels.lower.context import Context, Pack, Place, c_condition, c_index
-from fusetrace.kernels.statements import Declare, Do, If, Statement, nest, pack_type, when
+from fusetrace.kernels.statements import Do, If, Statement, nest, when
 from fusetrace.passes.index.loops import RunTimeSize, count_of, number_of
 from fusetrace.passes.index.tiles import Tile
 from fusetrace.passes.index.windows import Window, for_every_lane
 
 ISSUE_LOADS = Do("issue_loads()")
+_ADDED_ATOMICALLY = (F16, BF16, F32, F64, I32, U32, U64)
 
 
 @dataclass(frozen=True)
@@ -83,13 +84,21 @@ def make_fetch(context: Context, window: Window, outer: tuple[Var, ...], stem: s
     return Fetch(window, outer, pack, context.loops.size)
 
 
-def window_stores(window: Window, members: Sequence[Access], pack: str, slot: Index) -> list[Statement]:
+ChunkWriter = Callable[[int, str], Statement]
+"""Writes this many elements, given the arguments `buffer, address, pack, offset`."""
+
+
+def store_chunk(width: int, arguments: str) -> Statement:
+    return Do(f"store<{width}>({arguments})")
+
+
+def window_stores(
+    window: Window, members: Sequence[Access], pack: str, slot: Index, write: ChunkWriter = store_chunk
+) -> list[Statement]:
     """Whole chunks where every lane exists, and single elements where only some do."""
 
-    def store(offset: Index, width: int) -> Do:
-        return Do(
-            f"store<{width}>({window.buffer.name}, {c_index(window.base + offset)}, {pack}, {c_index(slot + offset)})"
-        )
+    def store(offset: Index, width: int) -> Statement:
+        return write(width, f"{window.buffer.name}, {c_index(window.base + offset)}, {pack}, {c_index(slot + offset)}")
 
     whole = [store(Index((), offset), width) for offset, width in window.chunks]
     uneven = [guard for guard in members[0].guards if guard not in window.guards]
@@ -110,29 +119,12 @@ def copy_tile(context: Context, tile: Tile) -> list[Statement]:
     return [fetch.pack.declare(), *fetch.loads(), *[ISSUE_LOADS] * (not tile.is_store), *nest(tile.loops, stores)]
 
 
-def scatter(context: Context, update: Update, value: str, is_valid: str) -> list[Statement]:
-    dtype, buffer, address = update.dtype, update.buffer.name, c_index(update.index)
-    condition = " && ".join(filter(None, [c_condition(update.guards), "" if is_valid == "true" else is_valid]))
-    combined = f"{context.combiner(update.combiner)}(old, {value})" if update.combiner else value
-    body: list[Statement]
-    if (update.unique or update.combiner is None) and dtype.bits >= 8:
-        body = [Declare(pack_type(dtype, 1), "before", "{}")] if update.combiner else []
-        if update.combiner:
-            body += [
-                Do(f"load<1>(before, 0, {buffer}, {address})"),
-                Declare(f"const {dtype.register}", "old", "before[0]"),
-            ]
-        body.append(Do(f"store<1>({buffer}, {address}, packed<{dtype}>({{{combined}}}), 0)"))
-    elif update.combiner and _is_addition(update.combiner) and dtype in (F32, F64, I32, U32, U64):
-        body = [Do(f"atomicAdd(({dtype.register}*){buffer} + ({address}), {value})")]
-    elif update.combiner and _is_addition(update.combiner) and dtype in (F16, BF16):
-        body = [Do(f"atomic_add_narrow<{dtype}>({buffer}, {address}, {value})")]
-    else:
-        function = f"[=]({dtype.register} old) {{ return {combined}; }}"
-        body = [Do(f"atomic_update<{dtype}>({buffer}, {address}, {function})")]
-    return [If(condition or "true", tuple(body))]
-
-
-def _is_addition(combiner: Graph) -> bool:
-    result = combiner[combiner.outputs[0]]
-    return isinstance(result, Map) and result.op == "add" and sorted(result.operands) == [0, 1]
+def update_writer(context: Context, update: Update) -> ChunkWriter:
+    """How a scatter's updates meet the elements that are there already."""
+    if update.combiner is None:
+        return store_chunk
+    if not update.unique and plain_monoid(update.combiner) == "add" and update.dtype in _ADDED_ATOMICALLY:
+        return lambda width, arguments: Do(f"atomic_add<{width}>({arguments})")
+    function = "combine_in_place" if update.unique and update.dtype.bits >= 8 else "atomic_combine"
+    combiner = context.combiner(update.combiner)
+    return lambda width, arguments: Do(f"{function}<{width}, {combiner}>({arguments})")

@@ -9,15 +9,23 @@ from fusetrace.ir.nodes import Source, position_var
 from fusetrace.ir.section import Access, Apply, Coordinate, Inside, Load, Position, Store, Update
 from fusetrace.kernels.lower.context import Context, Pack, Place, c_condition, c_index, dimensions, subscripts
 from fusetrace.kernels.lower.folds import FoldCode
-from fusetrace.kernels.lower.memory import ISSUE_LOADS, Fetch, make_fetch, scatter, window_stores
+from fusetrace.kernels.lower.memory import (
+    ISSUE_LOADS,
+    ChunkWriter,
+    Fetch,
+    make_fetch,
+    store_chunk,
+    update_writer,
+    window_stores,
+)
 from fusetrace.kernels.scalar import expression
 from fusetrace.kernels.statements import Declare, Do, Loop, Quote, Statement, index_type, nest, when
 from fusetrace.passes.index.loops import count_of, is_piece, number_of
 from fusetrace.passes.index.windows import Window
 from fusetrace.passes.schedule.keep import row_values, shared_loads
 
-Sink = Window | FoldCode | int
-"""A window of stores, a family of folds, or the id of an `Update`."""
+Sink = Window | FoldCode
+"""A window of stores or of a scatter's updates, or a family of folds."""
 
 _NestKey = tuple[int, tuple[Var, ...]]
 """How many loads deep its operands are, and its loop variables."""
@@ -48,14 +56,24 @@ class Phases:
     def members(self, sink: Sink) -> list[int]:
         if isinstance(sink, Window):
             return [value_id for value_id, _ in sink.members]
-        return [sink] if isinstance(sink, int) else list(sink.value_ids)
+        return list(sink.value_ids)
 
     def operands(self, sink: Sink) -> list[int]:
-        operands: list[int] = []
+        return self._data(sink) + self._whereabouts(sink)
+
+    def _data(self, sink: Sink) -> list[int]:
+        """What the sink takes in at each point."""
+        if isinstance(sink, FoldCode):
+            return list(sink.operands)
+        data: list[int] = []
         for member in self.members(sink):
-            unrounded = self._unrounded(member) if isinstance(sink, Window) else None
-            operands += self.values[member].operands if unrounded is None else unrounded.operands
-        return operands
+            unrounded = self._unrounded(member)
+            data += self.values[member].operands[:1] if unrounded is None else unrounded.operands
+        return data
+
+    def _whereabouts(self, sink: Sink) -> list[int]:
+        """For a scatter: whether a window is written, and then its positions. All its elements share them."""
+        return [] if isinstance(sink, FoldCode) else list(self.values[sink.members[0][0]].operands[1:])
 
     def _unrounded(self, store_id: int) -> Apply | None:
         """The op whose rounding the store can do itself, while it packs."""
@@ -222,9 +240,8 @@ class Phases:
         return [Quote(source)]
 
     def _nest(self, level: tuple[Var, ...], work: _Nest) -> list[Statement]:
-        context = self.context
         self._quoted = None
-        body, atoms = self._compute([*work.saved, *(each for sink in work.sinks for each in self.operands(sink))])
+        body, atoms = self._compute([*work.saved, *(each for sink in work.sinks for each in self._data(sink))])
         # By depth: what goes before, and after, the loop over that variable.
         openings: dict[int, list[Statement]] = defaultdict(list)
         closings: dict[int, list[Statement]] = defaultdict(list)
@@ -237,12 +254,8 @@ class Phases:
             body += self._quote(self.values[self.members(sink)[0]].source)
             if isinstance(sink, FoldCode):
                 openings[0] += sink.start_step()
-                body += sink.take([atoms[operand] for operand in sink.fold.operands], exits)
+                body += sink.take([atoms[operand] for operand in sink.operands], exits)
                 closings[0] += sink.end_step()
-            elif isinstance(sink, int):
-                update = self.values[sink]
-                assert isinstance(update, Update)
-                body += scatter(context, update, atoms[update.operands[0]], atoms[update.operands[1]])
             else:
                 depth = min((level.index(var) for var in sink.lanes), default=len(level))
                 extra = tuple(var for var in level[depth:] if var not in sink.lanes)
@@ -309,8 +322,16 @@ class Phases:
             text = self._apply(unrounded, atoms, rounded=False) if unrounded else atoms[store.operands[0]]
             assignments.append(Do(f"{row}[{c_index(offset)}] = {text}"))
         pack = Declare("const auto", f"{name}_bits", f"{function}<{dtype}>({row})")
-        closing += nest(extra, [pack, *window_stores(window, stores, pack.name, ZERO)])
+        writes = window_stores(window, stores, pack.name, ZERO, self._chunk_writer(stores[0]))
+        if whereabouts := self._whereabouts(window):
+            statements, known = self._compute(whereabouts)
+            writes = when("" if known[whereabouts[0]] == "true" else known[whereabouts[0]], writes)
+            writes = when("true" if statements else "", [*statements, *writes])
+        closing += nest(extra, [pack, *writes])
         return assignments
+
+    def _chunk_writer(self, store: Access) -> ChunkWriter:
+        return update_writer(self.context, store) if isinstance(store, Update) else store_chunk
 
 
 class _Atoms(dict[int, str]):

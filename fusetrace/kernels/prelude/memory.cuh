@@ -114,32 +114,6 @@ template <int Width, int Span, class F, int N> DEVICE void realign(Pack<F, N>& p
   for (int i = 0; i < Span * F::bits / 32; ++i) words[i] = __funnelshift_r(words[i], words[i + 1], bits);
 }
 
-// Replaces an element by `combine(old)` while other threads change it, or its neighbours in the same word.
-template <class F, class T, class I, class Combine> DEVICE void atomic_update(T* buffer, I address, Combine combine) {
-  using Word = decltype(F::encode(0));
-  constexpr int per_word = 8 * sizeof(Word) / F::bits;
-  Word* word = (Word*)buffer + address / per_word;
-  const int shift = address % per_word * F::bits;
-  const Word mask = ~Word(0) >> (8 * sizeof(Word) - F::bits);
-  for (Word seen = 0;;) {
-    const Word element = F::pattern(combine(F::decode(seen >> shift & mask)));
-    const Word found = atomicCAS(word, seen, (seen & ~(mask << shift)) | element << shift);
-    if (found == seen) return;
-    seen = found;
-  }
-}
-
-// For float16 and bfloat16.
-template <class F, class I> DEVICE void atomic_add_narrow(unsigned short* buffer, I address, float value) {
-#if __CUDA_ARCH__ >= 900
-  const unsigned short bits = F::pattern(value);
-  if constexpr (F::mantissa_bits == 7) asm volatile("red.add.noftz.bf16 [%0], %1;" ::"l"(buffer + address), "h"(bits));
-  else asm volatile("red.add.noftz.f16 [%0], %1;" ::"l"(buffer + address), "h"(bits));
-#else
-  atomic_update<F>(buffer, address, [=](float old) { return F::round(old + value); });
-#endif
-}
-
 template <int Width, class F, int N, class T, class I> DEVICE void store(T* buffer, I address, const Pack<F, N>& pack, int offset) {
   constexpr int bits = Width * F::bits;
   auto* chunk = (typename ChunkOf<bits>::type*)element<F>(buffer, address);

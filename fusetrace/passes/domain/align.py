@@ -4,6 +4,7 @@ Each output starts with axes of its own. Their coordinates are pulled back throu
 wherever two of them meet at a node, their axes are identified.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -28,9 +29,11 @@ from fusetrace.ir.nodes import (
 from fusetrace.ir.program import Rejected
 from fusetrace.passes.domain.axes import Axes, Coordinates
 from fusetrace.passes.domain.reads import around, at_point, branches, composed, peeled_points
+from fusetrace.passes.simplify.shapes import varying_axes
 
 _SHORT_AXIS = 5
 """Reductions along axes this short, such as pooling windows, are written out term by term."""
+_MOST_ROWS = 8
 _MOST_COPIES = 64
 """How many different coordinates one computed node may be wanted at."""
 
@@ -193,12 +196,30 @@ class _Aligner:
             for _, operand, inside in branches(self.body, node, at_point(at, point)):
                 self._want(operand, inside)
 
+    def _few_rows(self, node: Fold) -> list[int]:
+        """Of a sum of products: the result's short axes that only the smaller factor has.
+
+        One thread computes all their results, so each element of the larger factor is loaded once.
+        """
+        product = self.body[node.operands[0]]
+        if not (isinstance(product, Map) and product.op == "product"):
+            return []
+        spans = (varying_axes(self.body[factor]) for factor in product.operands)
+        larger = max(spans, key=lambda axes: math.prod(product.shape[axis] for axis in axes))
+        kept = [axis for axis in range(len(product.shape)) if axis not in node.axes]
+        rows = [axis for axis in kept if axis not in larger]
+        is_few = math.prod(product.shape[axis] for axis in rows) <= _MOST_ROWS
+        return [kept.index(axis) for axis in rows] if is_few else []
+
     def _pull_reduction(self, node_id: int, node: Fold, at: Coordinates) -> None:
         if node_id not in self.reduction_scopes:
             shape = self.body[node.operands[0]].shape
             self.reduction_scopes[node_id] = self._new_scope(tuple(shape[axis] for axis in node.axes))
             if all(shape[axis] <= _SHORT_AXIS for axis in node.axes) and not isinstance(node, Partial):
                 self.axes.peel(self.loops[-1])
+        for axis in self._few_rows(node):
+            self.axes.peel((at[axis],))
+        at = self.axes.resolve_all(at)
         scope = self.reduction_scopes[node_id]
         self.axes.enter(scope, at)
         for operand in node.operands:

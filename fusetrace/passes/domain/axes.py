@@ -159,7 +159,7 @@ class Axes:
 
     def peel(self, coordinates: Coordinates) -> None:
         """Peel the axes of these coordinates, unless too many points are peeled already."""
-        axes = {var for index in coordinates for var in index.variables}
+        axes = {var for index in coordinates for var in self.resolve(index).variables if var in self.scopes}
         if _volume(self.peeled | axes) <= _MOST_TERMS:
             self.peeled |= axes
 

@@ -77,14 +77,13 @@ def derive_indices(scheduled: Scheduled) -> Addressed:
         levels.append(tuple(var for var in nesting if var in varying))
 
     accesses = {value_id: value for value_id, value in enumerate(values) if isinstance(value, Access)}
-    plain = {value_id: access for value_id, access in accesses.items() if not isinstance(access, Update)}
-    # A run-time position that changes from lane to lane can put those lanes anywhere.
+    # A run-time position that changes from lane to lane can put those lanes anywhere, and so can a scatter's mask.
     scattered = {
-        value_id: {var for operand in access.operands for var in levels[operand] if isinstance(access, Load)}
-        for value_id, access in plain.items()
+        value_id: {var for operand in access.operands[isinstance(access, Store) :] for var in levels[operand]}
+        for value_id, access in accesses.items()
     }
-    lanes = {value_id: tuple(var for var in loops.unrolled if var not in scattered[value_id]) for value_id in plain}
-    windows = find_windows(plain, lanes)
+    lanes = {value_id: tuple(var for var in loops.unrolled if var not in scattered[value_id]) for value_id in accesses}
+    windows = find_windows(accesses, lanes)
     indices = [*loops.positions, *(tile.outside.base for tile in tiles)]
     indices += [guard.index for tile in tiles for guard in tile.guards]
     indices += [loops.size.overlap.regular] if loops.size and loops.size.overlap else []

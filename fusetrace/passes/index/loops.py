@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, replace
 
 from fusetrace.ir.index import Guard, Index, Var, flatten, of, open_guards, unflatten
-from fusetrace.ir.section import Access, Buffer, Folded, Section, Update
+from fusetrace.ir.section import Access, Buffer, Folded, Load, Section, Update
 from fusetrace.passes.schedule.leading import growing_buffers, leading_axis
 from fusetrace.passes.schedule.legality import row_start
 from fusetrace.passes.schedule.model import PIECES, Piece, Schedule, Tiling, folded_by, greatest_shift, tiling_name
@@ -170,7 +170,8 @@ def _may_repeat(section: Section, schedule: Schedule, number: int) -> bool:
     """Whether two blocks may do the same part of a tiling, and a block may start anywhere without losing width."""
     is_folded = any(number in folded_by(schedule, fold) for _, fold in section.of_kind(Folded))
     is_shifted = number == 0 and schedule.align_to is not None
-    return not (is_folded or is_shifted or schedule.staged or section.of_kind(Update))
+    reads_output = any(load.buffer in section.outputs for _, load in section.of_kind(Load))
+    return not (is_folded or is_shifted or schedule.staged or reads_output or section.of_kind(Update))
 
 
 def is_piece(var: Var, piece: Piece) -> bool:

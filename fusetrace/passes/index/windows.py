@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from fusetrace.ir.index import ZERO, Guard, Index, Var, constant, of, open_guards, weighted_sum
-from fusetrace.ir.section import Access, Buffer, Store
+from fusetrace.ir.section import Access, Buffer, Store, Update
 from fusetrace.passes.contiguity import VECTOR_BITS
 
 _LARGEST_GAP = 4
@@ -56,7 +56,9 @@ def find_windows(accesses: dict[int, Access], lanes: dict[int, tuple[Var, ...]])
     for value_id, access in accesses.items():
         innermost = _by_stride(access.index, lanes[value_id])[:1]
         steady = tuple(guard for guard in access.guards if guard.index.variables.isdisjoint(innermost))
-        guards, positions = (access.guards, ()) if isinstance(access, Store) else (steady, access.operands)
+        guards, positions = (
+            (access.guards, access.operands[1:]) if isinstance(access, Store) else (steady, access.operands)
+        )
         alike.setdefault((access.buffer, access.index.terms, guards, lanes[value_id], positions), []).append(value_id)
     windows = []
     for value_ids in alike.values():
@@ -115,6 +117,8 @@ def _window(members: dict[int, Access], lanes: tuple[Var, ...]) -> Window | None
     """None where nothing wider than one element can be proved."""
     first = next(iter(members.values()))
     is_store, bits = isinstance(first, Store), first.dtype.bits
+    if isinstance(first, Update) and bits < 8:
+        return None  # Another update may share the byte.
     within = weighted_sum((of(var), first.index.stride(var) or 0) for var in lanes)
     start = Index((first.index - within).terms)
     points = [

@@ -128,7 +128,7 @@ def _layouts(demand: Demand) -> Iterator[_Layout]:
 
     aligned = min((stream.alignment for stream in heavy.values() if stream.along == 0), default=lanes[0])
     is_small = math.prod(demand.extents) < 2**20
-    is_crowded = len(heavy) > _MANY_STREAMS or any(stream.is_scatter for stream in heavy.values())
+    is_crowded = len(heavy) > _MANY_STREAMS
     if lanes[0] > 1 and (aligned < lanes[0] or is_small or is_crowded):
         yield _Layout((min(aligned, lanes[0] // 2) if aligned < lanes[0] else 1, *lanes[1:]))
     if aligned < lanes[0] <= demand.extents[0] // 4:

@@ -35,7 +35,6 @@ class Stream:
     span: Span
     bits: int
     is_store: bool
-    is_scatter: bool
     is_atomic: bool
     footprint: int
     novelty: float
@@ -155,7 +154,6 @@ class Demand:
             span=self.spans[walk.value],
             bits=access.dtype.bits,
             is_store=isinstance(access, Store),
-            is_scatter=isinstance(access, Update),
             is_atomic=isinstance(access, Update) and not access.unique,
             footprint=math.ceil(walk.footprint * novelty),
             novelty=novelty,

@@ -217,8 +217,6 @@ def _copy_request(direct: _Request, stream: Stream) -> _Request:
 
 def _width(demand: Demand, schedule: Schedule, stream: Stream, group: int) -> tuple[int, bool]:
     """The elements that one instruction is expected to move, and whether they must be shifted into place."""
-    if stream.is_scatter:
-        return 1, False
     tiling = schedule.tilings[group]
     lanes = tiling.lane if stream.run >= demand.extents[group] else math.gcd(tiling.lane, stream.run)
     lanes = min(lanes & -lanes, VECTOR_BITS // stream.bits)

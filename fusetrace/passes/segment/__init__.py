@@ -10,7 +10,7 @@ combines merge like any other kernel.
 from collections import defaultdict
 from dataclasses import replace
 
-from fusetrace.ir.nodes import Call, Fold, Graph, Map, Partial, Reduce, Scatter, View
+from fusetrace.ir.nodes import Call, Fold, Graph, Map, Partial, Reduce, Scatter, View, carry_pairs
 from fusetrace.ir.program import Bundle, Evaluate, Program, Segment
 from fusetrace.ir.section import StoreParts, Total
 from fusetrace.ir.target import MIB, Target
@@ -18,6 +18,7 @@ from fusetrace.passes.schedule import choose_schedule
 from fusetrace.passes.schedule.model import open_totals, part_count
 from fusetrace.passes.segment.costing import Chooser, Costing
 from fusetrace.passes.segment.drafting import Drafter
+from fusetrace.passes.segment.library import contractions_as_calls
 from fusetrace.passes.segment.merging import Merger
 from fusetrace.passes.segment.pieces import piecewise
 from fusetrace.passes.segment.promote import fresh_nodes, most_repeated, too_deep
@@ -34,11 +35,12 @@ def segment(graph: Graph, target: Target, choose: Chooser = choose_schedule) -> 
 
     The cuts follow the estimates of `choose`, which is called as `choose_schedule` is.
     """
-    segmenter = _Segmenter(graph, target, choose)
+    segmenter = _Segmenter(contractions_as_calls(graph), target, choose)
     segmenter.place_all()
     segmenter.drop_unread_outputs()
     segmenter.split_reductions()
     segmenter.drop_unread_outputs()
+    segmenter.order_readers_first()
     return segmenter.program()
 
 
@@ -48,7 +50,8 @@ class _Segmenter:
         self.roles = assign_roles(graph)
         self.costing = Costing(graph, target, choose)
         self.units = Units()
-        self.drafter = Drafter(self.costing, self.units, self.roles.required)
+        self.drafter = Drafter(self.costing, self.units, self.roles.required, self.roles.snapshots)
+        self._snapshots = set().union(*self.roles.snapshots.values())
         self.merger = Merger(self.drafter)
         self.epoch = 0
 
@@ -107,7 +110,9 @@ class _Segmenter:
             if isinstance(outcome, Draft):
                 unit = self.units.add(outcome, self.epoch, self.drafter.producers(outcome.cutout))
                 unit.pieces = piecewise(self.costing, outcome)
-                unit.is_final = bool(unit.pieces) or isinstance(self.graph[anchors[0]], Scatter)
+                node = self.graph[anchors[0]]
+                is_atomic = isinstance(node, Scatter) and not node.unique
+                unit.is_final = bool(unit.pieces) or is_atomic or anchors[0] in self._snapshots
                 self.drafter.register(unit)
                 self.merger.grow(unit)
             else:
@@ -116,6 +121,8 @@ class _Segmenter:
     def _draft_alone(self, anchors: list[int]) -> Draft | list[int]:
         """A kernel for the anchors, or else the nodes to place before them."""
         writer = self.drafter.writer
+        if unsaved := [each for each in self.roles.snapshots.get(anchors[0], ()) if each not in writer]:
+            return unsaved
         fresh = fresh_nodes(self.costing, anchors, lambda each: each in writer or self.drafter.home(each) is not None)
         if first := too_deep(self.costing, fresh, _MOST_FRESH_NODES) or most_repeated(self.costing, anchors, fresh):
             return first
@@ -221,6 +228,20 @@ class _Segmenter:
             assert isinstance(combine, Reduce)
             self.costing.put(sibling, replace(combine, operands=tuple(partials), axes=(0,)))
         return partials
+
+    def order_readers_first(self) -> None:
+        """What may take an array's buffer waits for the array's other readers, unless one of those waits for it."""
+        readers: dict[int, list[Unit]] = defaultdict(list)
+        for unit in self.units.alive:
+            work = unit.work
+            for node_id in work.cutout.inputs if isinstance(work, Draft) else self.graph[work.node].operands:
+                readers[node_id].append(unit)
+        pairs = [(each, node.operands[0]) for each, node in enumerate(self.graph.nodes) if isinstance(node, Scatter)]
+        for output, old in (*pairs, *carry_pairs(self.graph)):
+            writer = self.drafter.writer.get(output)
+            for reader in readers[old] if writer and isinstance(writer.work, Draft) else ():
+                if writer and reader is not writer and not self.units.leads_to([writer], [reader]):
+                    self.units.connect(reader, writer)
 
     def program(self) -> Program[Graph]:
         costing, copies = self.costing, self._copy_stored_evaluations()

@@ -1,6 +1,6 @@
 """Decides what one kernel loads, what it computes again, and what it stores."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 
 from fusetrace.ir.nodes import Concat, Gather, Map, Pad, Scatter
@@ -17,8 +17,10 @@ _NEW_STORE_BYTES = 1 << 16
 
 
 class Drafter:
-    def __init__(self, costing: Costing, units: Units, required: Collection[int]) -> None:
-        self.costing, self.units = costing, units
+    def __init__(
+        self, costing: Costing, units: Units, required: Collection[int], snapshots: Mapping[int, list[int]]
+    ) -> None:
+        self.costing, self.units, self._snapshots = costing, units, snapshots
         self.required = set(required)
         self.may_split = True
         self.writer: dict[int, Unit] = {}
@@ -39,7 +41,9 @@ class Drafter:
         return unit if unit and usable and not unit.is_final else None
 
     def producers(self, cutout: Cutout) -> dict[Unit, None]:
-        return dict.fromkeys(self.writer.get(node_id) or self._home[node_id] for node_id in cutout.inputs)
+        """What the kernel waits for: the writers of its inputs, and of the old values that its scatters overwrite."""
+        saved = (each for node_id in cutout.body for each in self._snapshots.get(node_id, ()))
+        return dict.fromkeys(self.writer.get(node_id) or self._home[node_id] for node_id in (*cutout.inputs, *saved))
 
     def draft(self, anchors: frozenset[int], members: Collection[Unit] = ()) -> Draft | Rejected:
         """One kernel for these anchors, which takes the place of the members."""

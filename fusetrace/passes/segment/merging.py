@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 
-from fusetrace.ir.nodes import Fold, View
+from fusetrace.ir.nodes import Fold, Scatter, View
 from fusetrace.ir.program import Rejected
 from fusetrace.ir.section import Load
 from fusetrace.passes.schedule.cost import LAUNCH_US
@@ -131,6 +131,12 @@ class Merger:
         readers = {each for user in direct for each in (users[user] if isinstance(self.nodes[user], View) else [user])}
         return len(readers.difference(cutout.body, producer.draft.cutout.body)) > _MANY
 
+    def _uses_a_scatters_target(self, draft: Draft) -> bool:
+        cutout = draft.cutout
+        targets = [self.nodes[each].operands[0] for each in cutout.body if isinstance(self.nodes[each], Scatter)]
+        used = {*cutout.body, *(operand for each in cutout.body for operand in self.drafter.costing.reads(each))}
+        return len(set(targets)) < len(targets) or not used.isdisjoint(targets)
+
     def _merged(self, members: list[Unit]) -> Draft | Rejected:
         """The last member is the one that may wait for the others."""
         *firsts, last = members
@@ -152,6 +158,8 @@ class Merger:
         if self._refusals[largest] >= _MOST_REFUSALS:
             return Rejected("the larger of them has already refused many others")
         merged = self.drafter.draft(frozenset().union(*(member.draft.anchors for member in members)), members)
+        if isinstance(merged, Draft) and self._uses_a_scatters_target(merged):
+            return Rejected("one updates an array in place, and the other reads or makes that array")
         self._refusals[largest] += isinstance(merged, Rejected) and _size(largest) >= _LARGE_NODES
         if isinstance(merged, Draft) and firsts[0] not in last.producers and not _reads_less(merged, members):
             return Rejected("they read different parts of what they share")

@@ -2,12 +2,31 @@
 
 from dataclasses import dataclass
 
-from fusetrace.ir.layouts import as_steps
-from fusetrace.ir.nodes import Call, Constant, Graph, Input, Map, Result, Scatter, View
+from fusetrace.ir.layouts import as_rows, as_steps
+from fusetrace.ir.nodes import (
+    Call,
+    Constant,
+    ControlFlow,
+    Gather,
+    Graph,
+    Input,
+    Loop,
+    Map,
+    Result,
+    Scatter,
+    Uninitialised,
+    View,
+)
 from fusetrace.ir.program import Evaluate
+from fusetrace.passes.simplify.shapes import varying_axes
+from fusetrace.passes.updates.readers import reads_to_save
 
 _FOLDING_CALLS = ("dot_general", "conv_general_dilated", "ragged_dot_general", "scaled_matmul_wrapper")
 """XLA folds transposes, casts and bias adds into these."""
+_PROLOGUE_OPS = ("convert", "mul", "add", "sub")
+_LONGEST_PROLOGUE = 5
+_WEIGHT_RATIO = 8
+"""How many times larger than the other operand one must be, for reading it to be most of a product's time."""
 
 
 @dataclass(frozen=True)
@@ -17,6 +36,8 @@ class Roles:
     """The evaluated nodes that kernels may read. The other evaluated nodes exist only inside a library call."""
     required: frozenset[int]
     """The nodes that a kernel must write."""
+    snapshots: dict[int, list[int]]
+    """By scatter, those among them that save a part of its target beforehand. Each is a kernel by itself."""
 
 
 def assign_roles(graph: Graph) -> Roles:
@@ -36,25 +57,88 @@ class _Assigner:
         for node in self.graph.nodes:
             if isinstance(node, Call):
                 for operand in node.operands:
-                    self._provide(operand, beside_call=True, folds=node.primitive in _FOLDING_CALLS)
+                    if node.primitive == "dot_general":
+                        self._provide_factor(operand, min(self.graph[each].size for each in node.operands))
+                    else:
+                        self._provide(operand, beside_call=True, folds=node.primitive in _FOLDING_CALLS)
             elif isinstance(node, Scatter) and node.operands[0] not in self.in_memory:
                 self.required.add(node.operands[0])
         for output in self.graph.outputs:
             self._provide(output, beside_call=False, folds=False)
+        snapshots = reads_to_save(self.graph, self.users)
+        self.required.update(*snapshots.values())
         evaluated = {node_id: step for node_id, step in self.evaluated.items() if node_id not in self.required}
-        return Roles(evaluated, frozenset(self.in_memory - self.required), frozenset(self.required))
+        return Roles(evaluated, frozenset(self.in_memory - self.required), frozenset(self.required), snapshots)
+
+    def _provide_factor(self, node_id: int, smaller_size: int) -> None:
+        """Make a matrix product's operand available. The "contractions" pass has chosen its layout."""
+        node, layout = self.graph[node_id], self._layout(node_id)
+        is_weight = node.size >= _WEIGHT_RATIO * smaller_size
+        if prologue := self._prologue(node_id, _LONGEST_PROLOGUE if is_weight else 0):
+            steps, leaves = prologue
+            self.evaluated |= {step.node: step for step in steps}
+            for leaf in leaves:
+                self._provide(leaf, beside_call=True, folds=True)
+        elif layout and "transpose" in layout.delegated and self._needs_kernel(node.operands[0]):
+            self.required.add(node_id)  # The kernel that makes the value writes it in this order, at no cost.
+        else:
+            self._provide(node_id, beside_call=True, folds=True)
+
+    def _needs_kernel(self, node_id: int) -> bool:
+        return not (node_id in self.in_memory or self._epilogue(node_id) or self._is_cast_of_given(node_id))
+
+    def _prologue(self, root: int, most_ops: int) -> tuple[list[Evaluate], list[int]] | None:
+        """The slice, casts and scales that make an operand from one stored array, and the small values that they use.
+
+        XLA does these as it reads the array, which matters where that read is most of the product's time.
+        """
+        steps: list[Evaluate] = []
+        leaves: list[int] = []
+        node_id, ops = root, 0
+        while not isinstance(node := self.graph[node_id], Input | Result | Scatter):
+            if (layout := self._layout(node_id)) and "broadcast_in_dim" not in layout.delegated:
+                steps.append(layout)
+            elif isinstance(node, View | Gather) and self._is_slice(node):
+                steps.append(Evaluate(node_id, ("dynamic_slice" if isinstance(node, Gather) else "slice",)))
+                leaves += node.operands[1:]
+            elif (
+                isinstance(node, Map) and node.op in _PROLOGUE_OPS and ops < most_ops and len(self.users[node_id]) == 1
+            ):
+                small = [each for each in node.operands if self._source_size(each) * _WEIGHT_RATIO <= node.size]
+                if len(node.operands) - len(small) != 1:
+                    return None
+                steps.append(Evaluate(node_id, ("convert_element_type" if node.op == "convert" else node.op,)))
+                leaves, ops = leaves + small, ops + 1
+                node_id = next(each for each in node.operands if each not in small)
+                continue
+            else:
+                return None
+            node_id = node.operands[0]
+        return (steps, [*leaves, node_id]) if steps else None
+
+    def _is_slice(self, node: View | Gather) -> bool:
+        is_one_window = not any(varying_axes(self.graph[each]) for each in node.operands[1:])
+        return is_one_window and as_rows(node, self.graph[node.operands[0]].shape) is not None
+
+    def _source_size(self, node_id: int) -> int:
+        """The elements that are stored for a node which may be a broadcast."""
+        return 1 if isinstance(self.graph[node_id], Constant) else self.graph[self._behind_layout(node_id)[0]].size
 
     def _provide(self, node_id: int, *, beside_call: bool, folds: bool) -> None:
         """Make a node available to JAX, by delegating it or by requiring it of a kernel."""
         node = self.graph[node_id]
         if node_id in self.in_memory:
             return
-        if isinstance(node, Constant) and (node.size <= 1 or folds):
+        if isinstance(node, Uninitialised) and all(isinstance(self.graph[user], Loop) for user in self.users[node_id]):
+            self.evaluated[node_id] = Evaluate(node_id)
+        elif isinstance(node, Constant) and (node.size <= 1 or folds):
             self.evaluated[node_id] = Evaluate(node_id, ("broadcast_in_dim",) if node.size > 1 else ())
         elif epilogue := self._epilogue(node_id):
             self.evaluated |= {step.node: step for step in epilogue}
             self.in_memory.update(step.node for step in epilogue if isinstance(self.graph[step.node], Map))
-        elif (layout := self._layout(node_id)) and (folds or (beside_call and set(layout.delegated) <= {"reshape"})):
+        elif (layout := self._layout(node_id)) and self._reshapes_a_result(node_id, layout):
+            self.evaluated[node_id] = layout
+        elif layout and (folds or (beside_call and set(layout.delegated) <= {"reshape"})):
             self.evaluated[node_id] = layout
             self._provide(node.operands[0], beside_call=True, folds=folds)
         elif folds and self._is_cast_of_given(node_id):
@@ -62,6 +146,11 @@ class _Assigner:
             self._provide(node.operands[0], beside_call=True, folds=True)
         else:
             self.required.add(node_id)
+
+    def _reshapes_a_result(self, node_id: int, layout: Evaluate) -> bool:
+        source = self.graph[self.graph[node_id].operands[0]]
+        is_from_loop = isinstance(source, Result) and isinstance(self.graph[source.operands[0]], ControlFlow)
+        return is_from_loop and set(layout.delegated) <= {"reshape"}
 
     def _layout(self, node_id: int) -> Evaluate | None:
         """The node as a delegated reshape, transpose or broadcast, if it is one."""

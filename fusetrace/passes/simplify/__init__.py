@@ -4,7 +4,7 @@ Afterwards there is no dead or repeated node, no empty computation and no view o
 folds have no axis of extent 1, nor one along which all their operands are broadcast.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 from fusetrace.ir.nodes import Call, Graph, Input, Node
@@ -29,6 +29,22 @@ def rewrite(graph: Graph, rule: Rule) -> Graph:
         builder.source = node.source
         new_ids.append(rule(builder, node_id, _renumbered(node, new_ids.__getitem__)))
     return without_dead_nodes(builder.graph([new_ids[output] for output in graph.outputs]))
+
+
+def with_replacements(graph: Graph, replacements: Mapping[int, int]) -> Graph:
+    """The graph with the users of some nodes reading others instead. A replacement moves up to its first user."""
+    builder = Simplifier()
+    new_ids: dict[int, int] = {}
+    for root in range(len(graph.nodes)):
+        pending = [replacements.get(root, root)]
+        while pending:
+            node = graph[pending[-1]]
+            operands = [replacements.get(each, each) for each in node.operands]
+            if missing := [each for each in operands if each not in new_ids]:
+                pending += missing
+            elif (node_id := pending.pop()) not in new_ids:
+                new_ids[node_id] = builder.add(replace(node, operands=tuple(new_ids[each] for each in operands)))
+    return without_dead_nodes(builder.graph([new_ids[replacements.get(each, each)] for each in graph.outputs]))
 
 
 def without_dead_nodes(graph: Graph) -> Graph:

@@ -25,6 +25,7 @@ _ARITHMETIC: _Table = {
 _ON_FLOATS: _Table = {**_COMPARISONS, **_ARITHMETIC, "div": np.divide}
 _ON_INTEGERS: _Table = {
     **_COMPARISONS, **_ARITHMETIC, "max": np.maximum, "min": np.minimum,
+    "clamp": lambda low, value, high: np.minimum(np.maximum(low, value), high),
     "and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor, "not": np.invert,
 }  # fmt: skip
 _STANDARD_FLOATS = (F16, BF16, F32, F64)

@@ -5,7 +5,23 @@ from dataclasses import replace
 
 from fusetrace.ir.builder import Builder
 from fusetrace.ir.index import ZERO, Guard, Index, Var, constant, of
-from fusetrace.ir.nodes import Constant, Gather, Iota, Node, Pad, Scatter, axis_vars, coordinates, position_var
+from fusetrace.ir.nodes import (
+    Constant,
+    Gather,
+    Input,
+    Iota,
+    Node,
+    Pad,
+    Result,
+    Scatter,
+    View,
+    axis_vars,
+    coordinates,
+    position_var,
+)
+
+_LEAST_BYTES_IN_PLACE = 1 << 18
+"""Writing a smaller array afresh costs next to nothing, and fuses with more."""
 
 
 def simplify_gather(builder: Builder, node: Gather) -> int | None:
@@ -24,11 +40,20 @@ def simplify_scatter(builder: Builder, node: Scatter) -> int | None:
     if builder[updates].size == 0 or (isinstance(validity, Constant) and not validity.value):
         return target
     simpler = _with_known_positions(builder, node, leading=3)
-    if simpler is None and not node.limits:
-        simpler = _as_pad(builder, node)
+    if simpler is None and not node.limits and not _may_pay_in_place(builder, node):
+        simpler = as_pad(builder, node)
     if simpler is None and isinstance(builder[target], Constant):
         simpler = _as_select(builder, node)
     return simpler
+
+
+def _may_pay_in_place(builder: Builder, node: Scatter) -> bool:
+    """Whether it changes part of a large array that is in memory, or of a slice of one. A later pass then decides."""
+    array = builder[node.operands[0]]
+    while isinstance(array, View | Gather):
+        array = builder[array.operands[0]]
+    is_part = 2 * builder[node.operands[1]].size <= node.size
+    return is_part and isinstance(array, Input | Result | Scatter) and node.nbytes >= _LEAST_BYTES_IN_PLACE
 
 
 def _known(position: Node, limit: int) -> Index | None:
@@ -65,7 +90,7 @@ def _combined(builder: Builder, node: Scatter, old: int, updates: int) -> int:
     return updates if node.combiner is None else builder.inline(node.combiner, [old, updates])[0]
 
 
-def _as_pad(builder: Builder, node: Scatter) -> int | None:
+def as_pad(builder: Builder, node: Scatter) -> int | None:
     """A scatter into a fixed, evenly spaced window."""
     target, updates, valid = node.operands
     shape = builder[updates].shape

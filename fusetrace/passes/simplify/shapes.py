@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from fusetrace.ir.builder import Builder
-from fusetrace.ir.index import ZERO, Index, Var, open_guards
+from fusetrace.ir.index import ZERO, Index, Var, flatten, open_guards
 from fusetrace.ir.nodes import Concat, Constant, Fold, Iota, Map, Node, Pad, Scan, View, axis_vars, coordinates
 
 MOST_PIECES = 256
@@ -26,6 +26,15 @@ def varying_axes(node: Node) -> set[int]:
         indices = node.index if isinstance(node, View) else (node.index,)
         return {axis for axis, var in enumerate(own) if any(var in index.variables for index in indices)}
     return {axis for axis, var in enumerate(own) if var.extent > 1}
+
+
+def behind_reshape(nodes: Sequence[Node], node_id: int) -> int:
+    """The node of which this one is a reshape, or else this one."""
+    node = nodes[node_id]
+    if not isinstance(node, View) or (source := nodes[node.operands[0]]).size != node.size:
+        return node_id
+    is_reshape = flatten(node.index, source.shape) == flatten(coordinates(node.shape), node.shape)
+    return node.operands[0] if is_reshape else node_id
 
 
 def only_axes(builder: Builder, operand: int, axes: Sequence[int]) -> int:

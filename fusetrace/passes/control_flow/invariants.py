@@ -1,0 +1,141 @@
+"""Where a value that does not change from trip to trip is computed: once outside, or again inside the body."""
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
+
+from fusetrace.ir.builder import Builder
+from fusetrace.ir.index import flatten
+from fusetrace.ir.nodes import (
+    Call,
+    Constant,
+    Contract,
+    ControlFlow,
+    Gather,
+    Graph,
+    Input,
+    Iota,
+    Loop,
+    Map,
+    Node,
+    Pad,
+    View,
+    axis_vars,
+    upstream,
+)
+from fusetrace.ir.ops import OPS
+from fusetrace.passes.min_cut import cheapest_cut
+from fusetrace.passes.simplify import Simplifier, without_dead_nodes
+
+_CHEAP_INSTRUCTIONS = 8
+"""The dearest op that is computed again in each trip, where that saves reading its result."""
+_DEEPEST = 12
+"""How many ops back from an operand to look for smaller values."""
+
+
+def place_invariants(outer: Builder, loop: Loop) -> Loop:
+    """Everything invariant first rises out of the body. Then whatever is cheaper to compute than to read sinks in."""
+    body, carries = loop.body, range(loop.carry_count)
+    risen = {position: operand for position, operand in enumerate(loop.operands) if position not in carries}
+    for node_id, node in enumerate(body.nodes):
+        if _may_rise(node, loop) and all(operand in risen for operand in node.operands):
+            risen[node_id] = outer.add(replace(node, operands=tuple(risen[each] for each in node.operands)))
+    written_inside = {risen[node_id] for node_id in risen if not isinstance(body[node_id], Input)}
+    (body,), invariants = with_cheap_operands_inside(outer, [body], [risen], written_inside)
+    return replace(loop, operands=(*loop.operands[: loop.carry_count], *invariants), bodies=(body,))
+
+
+def _may_rise(node: Node, loop: Loop) -> bool:
+    """A call that rose out of a loop with no trips might fail, or never end."""
+    if isinstance(node, Call):
+        is_pure = not node.effectful and node.role == "library" and "callback" not in node.primitive
+        return node.primitive == "constant" or (is_pure and loop.trips is not None)
+    return not isinstance(node, Input)
+
+
+def with_cheap_operands_inside(
+    outer: Builder, bodies: Sequence[Graph], outside: Sequence[Mapping[int, int]], written_inside: Collection[int] = ()
+) -> tuple[list[Graph], list[int]]:
+    """The bodies, reading as few bytes from outside as they can, and the outer nodes that are now their inputs.
+
+    `outside` has, for each body, the outer node that each of some of its own is equal to. Its other inputs are carries.
+    """
+    needed: set[int] = set()
+    for_library: set[int] = set()
+    for body, known in zip(bodies, outside, strict=True):
+        needed.update(known[output] for output in body.outputs if output in known)
+        for node_id, node in enumerate(body.nodes):
+            needed.update(known[each] for each in node.operands if each in known and node_id not in known)
+            if node_id not in known and _is_library_call(node):
+                for_library.update(known[each] for each in _behind_slices(body, node.operands) if each in known)
+    inputs = sorted(_smallest_inputs(outer, needed, for_library, written_inside))
+    sunk = upstream(outer.nodes, needed, set(inputs))
+    return [_rebuilt(outer, body, known, inputs, sunk) for body, known in zip(bodies, outside, strict=True)], inputs
+
+
+def _is_library_call(node: Node) -> bool:
+    is_opaque = isinstance(node, Call) and not isinstance(node, ControlFlow) and node.primitive != "checkpoint"
+    return is_opaque or isinstance(node, Contract)
+
+
+def _behind_slices(body: Graph, node_ids: Iterable[int]) -> list[int]:
+    """The nodes, and the arrays of which they are views or slices."""
+    found = list(node_ids)
+    for node_id in found:
+        found += body[node_id].operands[:1] if isinstance(body[node_id], View | Gather) else ()
+    return found
+
+
+def _smallest_inputs(
+    outer: Builder, needed: set[int], for_library: set[int], written_inside: Collection[int]
+) -> set[int]:
+    """A library call needs its operand in memory, so only views of that sink, unless it was inside to begin with."""
+    operands: dict[int, tuple[int, ...]] = {}
+    prices: dict[int, int] = {}
+    pending = [(node_id, 0) for node_id in sorted(needed)]
+    for node_id, depth in pending:
+        node = outer[node_id]
+        if node_id in operands or node_id in prices:
+            continue
+        if isinstance(node, View) and node_id in for_library:
+            for_library.add(node.operands[0])
+        is_free = isinstance(node, Constant) or (isinstance(node, Iota) and node_id not in for_library)
+        if isinstance(node, View) and depth < _DEEPEST:
+            is_free = node_id in for_library or node_id in written_inside or _keeps_runs(outer, node)
+        if not is_free:
+            prices[node_id] = node.nbytes
+        is_stored_anyway = node_id in for_library and node_id not in written_inside
+        if is_free or (_is_cheap(node) and depth < _DEEPEST and not is_stored_anyway):
+            operands[node_id] = node.operands
+            pending += [(operand, depth + 1) for operand in node.operands]
+    return cheapest_cut(operands, prices, needed)
+
+
+def _is_cheap(node: Node) -> bool:
+    return isinstance(node, View | Pad) or (isinstance(node, Map) and OPS[node.op].cost <= _CHEAP_INSTRUCTIONS)
+
+
+def _keeps_runs(outer: Builder, view: View) -> bool:
+    """Whether neighbouring elements of the view are neighbours in its operand too, or the same element."""
+    address = flatten(view.index, outer[view.operands[0]].shape)
+    axes = [axis for axis in axis_vars(view.shape) if axis.extent > 1]
+    return not axes or address.stride(axes[-1]) in (-1, 0, 1)
+
+
+def _rebuilt(
+    outer: Builder, body: Graph, known: Mapping[int, int], inputs: Sequence[int], sunk: Sequence[int]
+) -> Graph:
+    builder = Simplifier()
+    own = {
+        node_id: builder.input(node.shape, node.dtype, is_carry=True)
+        for node_id, node in enumerate(body.nodes)
+        if isinstance(node, Input) and node_id not in known
+    }
+    inside = {node_id: builder.input(outer[node_id].shape, outer[node_id].dtype) for node_id in inputs}
+    for node_id in sunk:
+        node = outer[node_id]
+        inside[node_id] = builder.add(replace(node, operands=tuple(inside[each] for each in node.operands)))
+    own |= {node_id: inside[outer_id] for node_id, outer_id in known.items() if outer_id in inside}
+    for node_id, node in enumerate(body.nodes):
+        if node_id not in own and node_id not in known:
+            own[node_id] = builder.add(replace(node, operands=tuple(own[each] for each in node.operands)))
+    return without_dead_nodes(builder.graph([own[output] for output in body.outputs]))
