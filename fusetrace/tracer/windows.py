@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -24,7 +24,9 @@ from fusetrace.tracer.reductions import (
     position_along,
     widen,
 )
-from fusetrace.tracer.views import guarded_view, undilate
+from fusetrace.tracer.views import flip, guarded_view, undilate
+
+_MANY_PASSES = 8
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,24 @@ class WindowAxis:
     """The padding before the first element."""
     base_dilation: int
     window_dilation: int
+
+    @property
+    def is_prefix(self) -> bool:
+        """Whether each window is long, starts at or before the first element, and ends no later than the last."""
+        return self._is_long and self._last_start <= 0 and self._last_start + self.size <= self.extent
+
+    @property
+    def is_suffix(self) -> bool:
+        return self._is_long and self.padding <= 0 and self.size - self.padding >= self.extent
+
+    @property
+    def _last_start(self) -> int:
+        return (self.count - 1) * self.stride - self.padding
+
+    @property
+    def _is_long(self) -> bool:
+        """Whether reading every window costs many times what one pass along the axis does."""
+        return self.base_dilation == self.window_dilation == 1 and self.count * self.size > _MANY_PASSES * self.extent
 
 
 @dataclass(frozen=True)
@@ -85,6 +105,19 @@ class Windows:
         wide = widen(b, operand)
         return self.read(b, wide, monoid(op, b[wide].dtype).identities[0].value)
 
+    def fold(self, b: Builder, op: str, operand: int) -> int:
+        """Each window reduced by a monoid, and widened. Windows that all reach one end of an axis are its prefixes."""
+        wide, axes = widen(b, operand), list(self.axes)
+        for number, axis in enumerate(self.axes):
+            if not (axis.is_prefix or axis.is_suffix) or not b[wide].size:
+                continue
+            flipped = [] if axis.is_prefix else [number]
+            wide = flip(b, b.scan(monoid(op, b[wide].dtype), [flip(b, wide, flipped)], number)[0], flipped)
+            # What is left is to pick each window's last element, or its first.
+            axes[number] = replace(axis, size=1, padding=axis.padding - (axis.size - 1) * axis.is_prefix)
+        rest = Windows(tuple(axes))
+        return fold(b, op, rest.read_for(b, op, wide), rest.inner_axes)
+
 
 def _extended(outer: Sequence[int], inner: Sequence[int]) -> tuple[Shape, Sequence[Index], Sequence[Index]]:
     """The shape `outer + inner` without the inner axes of extent 1, and the coordinates of each part."""
@@ -97,7 +130,7 @@ def _extended(outer: Sequence[int], inner: Sequence[int]) -> tuple[Shape, Sequen
 def window_reduction(op: str) -> Rule:
     def rule(b: Builder, eq: Equation) -> int:
         windows = Windows.of(eq, b[eq.operands[0]].shape, eq.shape)
-        return b.convert(fold(b, op, windows.read_for(b, op, eq.operands[0]), windows.inner_axes), eq.dtype)
+        return b.convert(windows.fold(b, op, eq.operands[0]), eq.dtype)
 
     return rule
 
@@ -110,9 +143,7 @@ def general_window_reduction(b: Builder, eq: Equation) -> Sequence[int]:
     windows = Windows.of(eq, b[operands[0]].shape, eq.shape)
     body = eq.importer.scalar_graph(eq.params["jaxpr"], [b[operand].dtype for operand in operands] * 2)
     if op := plain_monoid(body):
-        return [
-            b.convert(fold_from(b, op, inits[0], windows.read_for(b, op, operands[0]), windows.inner_axes), eq.dtype)
-        ]
+        return [b.convert(fold_from(b, op, inits[0], windows.fold(b, op, operands[0]), ()), eq.dtype)]
     present = windows.read(b, b.constant(True, b[operands[0]].shape, BOOL), False)
     return fold_by(b, body, inits, [windows.read(b, operand, 0) for operand in operands], present, windows.inner_axes)
 

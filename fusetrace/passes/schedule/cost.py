@@ -121,8 +121,8 @@ def estimate(
     is_one_wave = tally.extents.blocks <= blocks_per_sm * target.sm_count
     time = _run_time(tally, max(resident, blocks_per_sm) if is_one_wave else resident, target)
     if tally.partial_bytes:
-        # The kernel that combines them often shares its launch.
-        time += LAUNCH_US + tally.most_parts / _PARTS_PER_US
+        # The kernel that combines them often shares its launch. Its reads overlap with none of this one's work.
+        time += LAUNCH_US + tally.most_parts / _PARTS_PER_US + tally.partial_bytes / target.bytes_per_us
     return Estimate(time, registers, blocks_per_sm, tally.shared_bytes)
 
 
@@ -330,7 +330,7 @@ class _Tally:
         self.shared_bytes += count * slot_bytes(self.demand, extents, fold)
         if (parts := math.prod(tilings[group].block for group in fold.folded)) > 1:
             lines = math.prod(self.demand.extents[group] for group in fold.results.groups)
-            self.partial_bytes += 2 * count * parts * lines * fold.words * 4
+            self.partial_bytes += count * parts * lines * fold.words * 4
             self.most_parts = max(self.most_parts, parts * min(lines, WARP))
 
     def _exchange(self, fold: FoldDemand, results: int) -> tuple[float, float, float]:

@@ -6,6 +6,7 @@ from fusetrace.ir.index import Var
 from fusetrace.ir.section import Folded, Prefix, StoreParts
 from fusetrace.passes.contiguity import VECTOR_BITS, Contiguity, Walk
 from fusetrace.passes.schedule.demand import LARGE_TABLE_BYTES, Demand, Groups
+from fusetrace.passes.schedule.model import held_axes
 
 SHORT_RUN = 128
 """In elements."""
@@ -26,6 +27,8 @@ def groupings(contiguity: Contiguity) -> Iterator[Groups]:
     for groups in _in_section_order(contiguity):
         yield groups
         if (reordered := _reusing_tables(contiguity, groups)) != groups:
+            yield reordered
+        if (reordered := _pairs_by_rows(contiguity, groups)) != groups:
             yield reordered
     yield from _with_neighbours_inside(contiguity)
 
@@ -72,6 +75,19 @@ def _reusing_tables(contiguity: Contiguity, groups: Groups) -> Groups:
 
     outer = (tuple(sorted(group, key=ignoring)) if folded.isdisjoint(group) else group for group in groups[1:])
     return (*groups[:1], *outer)
+
+
+def _pairs_by_rows(contiguity: Contiguity, groups: Groups) -> Groups:
+    """In work on all pairs, no array has all the axes, and so memory favours no order. The rows then go innermost.
+
+    Only then can a sum across the rows loop over them, where it would otherwise leave a partial result for every few.
+    """
+    section, held = contiguity.section, held_axes(contiguity.section)
+    folded = {axis for _, fold in section.of_kind(Folded) for axis in fold.axes}
+    spans_all = any(len(contiguity.broadcast.varies[walk.value]) == len(section.axes) for walk in contiguity.walks)
+    if spans_all or not held or folded == held:
+        return groups
+    return tuple(sorted(groups, key=lambda group: (group[0] not in held, group[0] not in folded)))
 
 
 def _with_neighbours_inside(contiguity: Contiguity) -> Iterator[Groups]:

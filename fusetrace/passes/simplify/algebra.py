@@ -58,6 +58,10 @@ def simplify_map(builder: Builder, node: Map) -> int | None:
         case op, [Iota(index=index), Constant(value=value)] if op in ("lt", "le", "gt", "ge"):
             outcomes = {bool(_COMPARISONS[op](end, int(value))) for end in (index.low, index.high)}
             return builder.constant(outcomes.pop(), node.shape, BOOL) if len(outcomes) == 1 else None
+        case op, [Iota(index=index), Constant(value=value)] if op in ("add", "sub", "mul"):
+            moved = index * int(value) if op == "mul" else index + int(value) * (1 if op == "add" else -1)
+            fits = node.dtype.kind == "int" and max(-moved.low, moved.high) < 2 ** (node.dtype.bits - 1)
+            return builder.add(Iota(shape=node.shape, dtype=node.dtype, index=moved)) if fits else None
         case _, [_, Constant(value=value)]:
             return _with_constant(builder, node, value)
     return None
