@@ -15,7 +15,7 @@ RunBody = Callable[[Sequence[Any]], Sequence[Any]]
 def run_control_flow(
     node: ControlFlow, operands: Sequence[Any], bodies: Sequence[RunBody], unroll: int = 1
 ) -> tuple[Any, ...]:
-    """Its results. A counted loop gives XLA `unroll` trips at a time."""
+    """Its results. A counted loop gives XLA up to `unroll` trips at a time."""
     if isinstance(node, Loop):
         return _run_loop(node, operands, bodies[0], unroll)
     index, *arguments = operands
@@ -36,9 +36,11 @@ def _run_loop(node: Loop, operands: Sequence[Any], body: RunBody, unroll: int) -
 
     if node.trips is None:
         return tuple(lax.while_loop(lambda carries: carries[0], lambda carries: advance(carries, 1), carries))
+    # XLA replays the launches of its loop as a graph, so as few trips as possible are left outside.
+    unroll = min(unroll, max(1, node.trips // 2))
+    unroll = min(range(unroll, unroll // 2, -1), key=lambda count: (node.trips or 0) % count)
     rounds, rest = divmod(node.trips, unroll)
-    if rounds:
-        carries, _ = lax.scan(lambda carries, _: (advance(carries, unroll), None), carries, length=rounds)
+    carries, _ = lax.scan(lambda carries, _: (advance(carries, unroll), None), carries, length=rounds)
     return advance(carries, rest)
 
 

@@ -73,10 +73,11 @@ def place_contractions(graph: Graph, target: Target) -> Graph:
     def rule(builder: Builder, old_id: int, node: Node) -> int:
         if not isinstance(node, Contract):
             return builder.add(node)
+        wanted = _wanted_order(node, [graph[user] for user in users[old_id]])
+        node = _with_result_axes(node, wanted)
         groups = _Groups.of(builder, node)
-        if _is_thin(builder, node, groups):
-            return _as_sum(builder, node, groups)
-        return _as_matrix_product(builder, node, groups, _wanted_order(node, [graph[user] for user in users[old_id]]))
+        form = _as_sum if _is_thin(builder, node, groups) else _as_matrix_product
+        return builder.transpose(form(builder, node, groups), [wanted.index(axis) for axis in range(len(wanted))])
 
     return rewrite(graph, rule)
 
@@ -144,6 +145,12 @@ def _wanted_order(node: Contract, users: Sequence[Node]) -> list[int]:
     return sorted(axes, key=lambda axis: max((places[var] for var in view.index[axis].variables), default=-1))
 
 
+def _with_result_axes(node: Contract, axes: Sequence[int]) -> Contract:
+    """The contraction whose result is this transpose of the node's."""
+    left, right = (tuple(axes.index(loop) if loop in axes else loop for loop in loops) for loops in node.loops)
+    return replace(node, shape=tuple(node.shape[axis] for axis in axes), loops=(left, right))
+
+
 def _order_in_memory(builder: Builder, operand: int, loops: Sequence[int]) -> list[int]:
     """An operand's loops from the outermost, looking through a view."""
     view = builder[operand]
@@ -161,13 +168,12 @@ def _order_in_memory(builder: Builder, operand: int, loops: Sequence[int]) -> li
     return sorted(loops, key=lambda loop: -(steps[loop] or math.inf))
 
 
-def _as_matrix_product(builder: Builder, node: Contract, groups: _Groups, wanted: Sequence[int]) -> int:
+def _as_matrix_product(builder: Builder, node: Contract, groups: _Groups) -> int:
     """Each group of loops is merged into one axis, in the order of the array that it would cost most to reorder."""
+    wanted = list(range(len(node.shape)))
     orders = [_order_in_memory(builder, each, loops) for each, loops in zip(node.operands, node.loops, strict=True)]
     prices = [builder[each].nbytes * (_REORDERING_STORED if _is_stored(builder, each) else 1) for each in node.operands]
-    ranked = [
-        order for _, order in sorted(zip([*prices, node.nbytes], [*orders, list(wanted)], strict=True), reverse=True)
-    ]
+    ranked = [order for _, order in sorted(zip([*prices, node.nbytes], [*orders, wanted], strict=True), reverse=True)]
 
     def ordered(group: list[int]) -> list[int]:
         return next([loop for loop in order if loop in group] for order in ranked if set(group) <= set(order))

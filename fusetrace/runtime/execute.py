@@ -96,7 +96,7 @@ def _trips_at_a_time(body: Plan) -> int:
     """
     work = sum(isinstance(step, Launch) or isinstance(body.graph[step.node], Call) for step in body.steps)
     has_control_flow = bool(body.bodies)
-    return 1 if has_control_flow else max(1, min(_MOST_TRIPS_AT_A_TIME, _MOST_UNROLLED_STEPS // max(work, 1) // 2 * 2))
+    return 1 if has_control_flow else max(1, min(_MOST_TRIPS_AT_A_TIME, _MOST_UNROLLED_STEPS // max(work, 1)))
 
 
 def _named(scopes: Sequence[str]) -> AbstractContextManager[Any]:

@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from fusetrace.ir.index import Guard, Index, Var, flatten, open_guards, variable
+from fusetrace.ir.index import Guard, Index, Var, flatten, of, open_guards, variable
 from fusetrace.ir.nodes import (
     Concat,
     Fold,
@@ -34,6 +34,8 @@ from fusetrace.passes.simplify.shapes import varying_axes
 _SHORT_AXIS = 5
 """Reductions along axes this short, such as pooling windows, are written out term by term."""
 _MOST_ROWS = 8
+_MOST_PRODUCTS = 64
+"""That a thread writes out for each element which it loads."""
 _MOST_COPIES = 64
 """How many different coordinates one computed node may be wanted at."""
 
@@ -76,6 +78,11 @@ def loop_shape(graph: Graph, output: Node) -> Shape:
     return output.shape[1:] if isinstance(output, Partial) else output.shape
 
 
+def _is_product(graph: Graph, fold: Node) -> bool:
+    term = graph[fold.operands[0]]
+    return isinstance(term, Map) and term.op == "product"
+
+
 def align(body: Graph) -> Alignment | Rejected:
     return _Aligner(body).run()
 
@@ -110,6 +117,7 @@ class _Aligner:
             for at in copies:
                 self._pull(node_id, self.axes.resolve_all(at))
         self._peel_short_transposed_axes()
+        self._peel_packed_axes()
         if not self.axes.gather_into_one_nest():
             return Rejected("its loops have shapes that do not fit into each other")
         return Alignment(
@@ -135,6 +143,17 @@ class _Aligner:
             strides = {address.stride(var) for address in large}
             if len(strides) > 1 and strides & {1, -1}:
                 self.axes.peel_if_short(var)
+
+    def _peel_packed_axes(self) -> None:
+        """A short summed axis that a product's largest array lacks, as with weights packed into words, likewise."""
+        scopes = {scope for each, scope in self.reduction_scopes.items() if _is_product(self.body, self.body[each])}
+        if not scopes or not self.loads:
+            return
+        shape, at = max(self.loads, key=lambda load: math.prod(load[0]))
+        used = flatten(self.axes.resolve_all(at), shape).variables
+        for var, own in list(self.axes.scopes.items()):
+            if var.extent <= _MOST_ROWS and own <= scopes and var not in used:
+                self.axes.peel((of(var),), most_terms=_MOST_PRODUCTS)
 
     def _new_scope(self, shape: Shape) -> int:
         scope = len(self.loops)
@@ -202,7 +221,7 @@ class _Aligner:
         One thread computes all their results, so each element of the larger factor is loaded once.
         """
         product = self.body[node.operands[0]]
-        if not (isinstance(product, Map) and product.op == "product"):
+        if not _is_product(self.body, node):
             return []
         spans = (varying_axes(self.body[factor]) for factor in product.operands)
         larger = max(spans, key=lambda axes: math.prod(product.shape[axis] for axis in axes))

@@ -157,10 +157,10 @@ class Axes:
             if fits and deciding <= self.scopes.keys():
                 self.peeled |= deciding
 
-    def peel(self, coordinates: Coordinates) -> None:
+    def peel(self, coordinates: Coordinates, most_terms: int = _MOST_TERMS) -> None:
         """Peel the axes of these coordinates, unless too many points are peeled already."""
         axes = {var for index in coordinates for var in self.resolve(index).variables if var in self.scopes}
-        if _volume(self.peeled | axes) <= _MOST_TERMS:
+        if _volume(self.peeled | axes) <= most_terms:
             self.peeled |= axes
 
     def peel_if_short(self, var: Var) -> None:

@@ -222,6 +222,9 @@ class _Expander:
         )  # fmt: skip
 
     def _combine(self, reducer: Reducer, left: Sequence[int], right: Sequence[int]) -> tuple[int, ...]:
+        term = self.values[right[0]]
+        if isinstance(term, Apply) and term.op == "product" and term.dtype.is_float:
+            return (self._add(replace(term, op="fma", operands=(*term.operands, left[0]))),)
         ids = [*left, *right]
         for node in reducer.body.nodes[len(ids) :]:
             if isinstance(node, Constant):
