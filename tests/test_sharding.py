@@ -184,6 +184,7 @@ def test_a_sharded_call_runs_where_jaxs_persistent_cache_could_answer(tmp_path):
     script = """
 import jax, numpy as np, fusetrace as ft
 rows = jax.NamedSharding(jax.sharding.Mesh(jax.devices("cpu"), ("x",)), jax.P("x"))
+ft.jit(lambda x: x + 1)(1.0)  # Until some launch has registered our handler, JAX cannot read its entry at all.
 print(ft.jit(lambda x: (x * 2).sum(), fallback="error")(jax.device_put(np.ones((8, 4)), rows)))
 """
     flags = {
