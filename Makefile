@@ -22,7 +22,7 @@ test: $(DEV_ENV)
 # The newest JAX needs Python 3.12 or later. First comes what a user gets from `pip install .`, with no extra.
 NEWEST_PYTHON ?= python3.13
 NEWEST := $(VENV)-newest
-NEWEST_TESTS ?= $(patsubst %,tests/test_%.py,drop_in hijax interrupts plain_jax recomputation residuals setup) \
+NEWEST_TESTS ?= $(patsubst %,tests/test_%.py,drop_in each_element hijax interrupts plain_jax recomputation residuals setup) \
   tests/test_driver.py::test_xla_captures_only_the_launches_of_loops
 test-newest:
 	$(NEWEST_PYTHON) -m venv --clear $(NEWEST)
