@@ -92,5 +92,7 @@ def verify_indices(addressed: Addressed, target: Target) -> None:
     accesses = [value_id for value_id, _ in addressed.section.of_kind(Access)]
     _require(members == accesses, "not every access is in exactly one window")
     for window in addressed.windows:
+        kinds = {type(addressed.section.values[value_id]) for value_id, _ in window.members}
+        _require(len(kinds) == 1, f"a window of {window.buffer.name} is both read and written")
         for offset, width in window.chunks if not window.realign else ():
             _require((window.base + offset).residue(width) == 0, f"a chunk of {window.buffer.name} is not aligned")

@@ -84,6 +84,8 @@ def _is_product(graph: Graph, fold: Node) -> bool:
 
 
 def align(body: Graph) -> Alignment | Rejected:
+    if any(isinstance(body[operand], Scatter) for node in body.nodes for operand in node.operands):
+        return Rejected("a scatter's result is only there once its kernel has ended")
     return _Aligner(body).run()
 
 

@@ -59,7 +59,9 @@ def find_windows(accesses: dict[int, Access], lanes: dict[int, tuple[Var, ...]])
         guards, positions = (
             (access.guards, access.operands[1:]) if isinstance(access, Store) else (steady, access.operands)
         )
-        alike.setdefault((access.buffer, access.index.terms, guards, lanes[value_id], positions), []).append(value_id)
+        alike.setdefault(
+            (type(access), access.buffer, access.index.terms, guards, lanes[value_id], positions), []
+        ).append(value_id)
     windows = []
     for value_ids in alike.values():
         unrolled = lanes[value_ids[0]]
