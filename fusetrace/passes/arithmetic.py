@@ -7,10 +7,12 @@ addition a different product from the one that the maximum saw.
 """
 
 import math
+from dataclasses import replace
+from typing import TypeGuard
 
 from fusetrace.ir.builder import Builder
-from fusetrace.ir.dtypes import BF16, F32
-from fusetrace.ir.nodes import Constant, Graph, Map, Node
+from fusetrace.ir.dtypes import BF16, F32, F64
+from fusetrace.ir.nodes import Constant, Graph, Map, Node, Reduce
 from fusetrace.ir.target import Target
 from fusetrace.passes.simplify import rewrite
 from fusetrace.passes.simplify.shapes import varying_axes
@@ -22,7 +24,27 @@ _SHARED_BY = 4
 
 def choose_arithmetic(graph: Graph, target: Target) -> Graph:
     """Afterwards, shared divisors are inverted once, and bfloat16 ops and softmaxes use the fast functions."""
-    return rewrite(graph, _cheapest_form)
+    return _with_products_in_sums(rewrite(graph, _cheapest_form))
+
+
+def _with_products_in_sums(graph: Graph) -> Graph:
+    """A product that is only a term of a sum goes into it unrounded. The bits of a sum were never promised."""
+    users = graph.users()
+
+    def is_term(node_id: int) -> bool:
+        readers = [graph[user] for user in users[node_id]]
+        is_summed = all(isinstance(each, Reduce) and each.reducer.name == "add" for each in readers)
+        return is_summed and node_id not in graph.outputs
+
+    nodes = (
+        replace(node, op="product") if _is_float_product(node) and is_term(node_id) else node
+        for node_id, node in enumerate(graph.nodes)
+    )
+    return replace(graph, nodes=tuple(nodes))
+
+
+def _is_float_product(node: Node) -> TypeGuard[Map]:
+    return isinstance(node, Map) and node.op == "mul" and node.dtype in (F32, F64)
 
 
 def _cheapest_form(builder: Builder, _: int, node: Node) -> int:

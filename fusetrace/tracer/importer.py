@@ -18,12 +18,16 @@ from fusetrace.tracer.complex import COMPLEX_RULES, graph_of_parts
 from fusetrace.tracer.constants import import_constant
 from fusetrace.tracer.contractions import import_contraction
 from fusetrace.tracer.describe import Describer
-from fusetrace.tracer.equation import Equation, Inexpressible
+from fusetrace.tracer.equation import Equation, Inexpressible, Rule
 from fusetrace.tracer.lowerings import inline_lowering, is_defined_by_a_library
 from fusetrace.tracer.opaque import FREE, LIBRARY, import_opaque
 from fusetrace.tracer.rebind import WrapBody
 from fusetrace.tracer.rules import ARRAY_RULES, TRANSPARENT_RULES
 from fusetrace.tracer.sources import SourceFinder
+from fusetrace.tracer.top_k import top_k
+
+_SHARED_WITH_XLA: dict[str, Rule] = {"dot_general": import_contraction, "top_k": top_k}
+"""Library calls of which our kernels may do all or a part."""
 
 
 def import_jaxpr(
@@ -114,8 +118,8 @@ class Importer:
                 raise Inexpressible(f"kernels do not handle {dtype.name} values")
         if equation.name in control_flow.RULES and not self.for_sharding:
             return control_flow.RULES[equation.name](self.builder, equation)
-        if equation.name == "dot_general" and rules is ARRAY_RULES and not self.for_sharding:
-            return import_contraction(self.builder, equation)
+        if equation.name in _SHARED_WITH_XLA and rules is ARRAY_RULES and not self.for_sharding:
+            return _SHARED_WITH_XLA[equation.name](self.builder, equation)
         if equation.name not in rules:
             raise Inexpressible(f"there is no rule for {equation.name}")
         if all(0 in shape for shape, _ in results):

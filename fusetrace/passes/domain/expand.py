@@ -157,7 +157,7 @@ class _Expander:
                 return (yield from self._prefix(node, at))
             case Fold():
                 return (yield from self._total(node, self.alignment.reductions.get(node_id), at))
-        raise _DoesNotFit("a scatter's result is only there once its kernel has ended")
+        raise _DoesNotFit(f"a kernel cannot compute a {type(node).__name__}")
 
     def _positions(self, operands: Sequence[int], limits: Sequence[int], at: Coordinates) -> _Steps:
         positions = []

@@ -126,6 +126,14 @@ def _layouts(demand: Demand) -> Iterator[_Layout]:
     heavy = {walk.value: demand.streams[walk.value] for walk in heavy_walks(demand.contiguity)}
     yield _Layout(lanes)
 
+    # Where a store interleaves a short axis, fewer lanes keep what each thread writes within one vector.
+    for stream in dict.fromkeys(each for each in heavy.values() if each.is_store and each.along == 0):
+        if stream.step > stream.spacing and lanes[0] * stream.step * stream.bits > VECTOR_BITS:
+            fitting = max(1, VECTOR_BITS // (stream.step * stream.bits))
+            yield _Layout((1 << fitting.bit_length() - 1, *lanes[1:]))
+        elif stream.pitch == demand.extents[0] and lanes[1] > 1 and stream.pitch * stream.bits < 2 * VECTOR_BITS:
+            yield _Layout((lanes[0], 1, *lanes[2:]))
+
     aligned = min((stream.alignment for stream in heavy.values() if stream.along == 0), default=lanes[0])
     is_small = math.prod(demand.extents) < 2**20
     is_crowded = len(heavy) > _MANY_STREAMS

@@ -285,7 +285,8 @@ class _Tally:
             self.l2_bytes += count * moved.l2_bytes
             self.dram_bytes += count * moved.dram_bytes
             self.loaded_bytes += 0 if stream.is_store else count * stream.footprint
-            if len(stream.span.groups) == len(self.schedule.tilings) and stream.span.lanes:
+            spans_all = len(stream.span.groups) == len(self.schedule.tilings) and stream.span.lanes
+            if spans_all or (self.demand.is_all_pairs and not self.extents.serial.isdisjoint(stream.span.groups)):
                 self.streamed_words += count * moved.words
                 self.loads += count * moved.loads
                 continue

@@ -68,6 +68,11 @@ class FoldDemand:
     depth: int
 
 
+def is_all_pairs(contiguity: Contiguity) -> bool:
+    """Whether no array has all the axes, as in a sum over the distances between two sets of points."""
+    return all(len(contiguity.broadcast.varies[walk.value]) < len(contiguity.section.axes) for walk in contiguity.walks)
+
+
 class Demand:
     def __init__(self, contiguity: Contiguity, groups: Groups) -> None:
         self.contiguity = contiguity
@@ -104,6 +109,7 @@ class Demand:
             guard.index.variables > set(section.axes[-1:]) for _, load in section.of_kind(Load) for guard in load.guards
         )
         """Whether rows differ in how much of them is loaded, as under a causal mask."""
+        self.is_all_pairs = is_all_pairs(contiguity)
         self._keeps: dict[Keep, tuple[dict[Span, float], dict[Span, float]]] = {}
 
     def work_of(self, value_ids: Iterable[int]) -> dict[Span, float]:

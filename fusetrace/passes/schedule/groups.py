@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from fusetrace.ir.index import Var
 from fusetrace.ir.section import Folded, Prefix, StoreParts
 from fusetrace.passes.contiguity import VECTOR_BITS, Contiguity, Walk
-from fusetrace.passes.schedule.demand import LARGE_TABLE_BYTES, Demand, Groups
+from fusetrace.passes.schedule.demand import LARGE_TABLE_BYTES, Demand, Groups, is_all_pairs
 from fusetrace.passes.schedule.model import held_axes
 
 SHORT_RUN = 128
@@ -84,8 +84,7 @@ def _pairs_by_rows(contiguity: Contiguity, groups: Groups) -> Groups:
     """
     section, held = contiguity.section, held_axes(contiguity.section)
     folded = {axis for _, fold in section.of_kind(Folded) for axis in fold.axes}
-    spans_all = any(len(contiguity.broadcast.varies[walk.value]) == len(section.axes) for walk in contiguity.walks)
-    if spans_all or not held or folded == held:
+    if not is_all_pairs(contiguity) or not held or folded == held:
         return groups
     return tuple(sorted(groups, key=lambda group: (group[0] not in held, group[0] not in folded)))
 

@@ -29,6 +29,8 @@ _SHORT_COPY_PENALTY = 0.21
 _HALF_SECTOR_PENALTY = 0.43
 _STRIDED_STORE_PENALTY = 0.24
 """Shares of the bandwidth; see `_fragmentation`."""
+_INTERLEAVED_STORE_PENALTY = 0.3
+"""For each further vector that a thread writes side by side; measured on an H100."""
 _SCATTERED_WASTE = 2.0
 _ATOMIC_WASTE = 4.0
 _L1_RESIDENT_BYTES = 64 * KIB
@@ -141,6 +143,10 @@ def traffic(demand: Demand, extents: Extents, stream: Stream, *, is_staged: bool
         overhead += _SHORT_COPY_PENALTY * _shortness(request)
     elif not is_staged and stream.along is not None:
         overhead += _fragmentation(request, stream, extents.schedule, is_ragged=bool(ragged))
+    if stream.is_store and not is_staged:
+        overhead += _INTERLEAVED_STORE_PENALTY * max(
+            0.0, _interleaved_bits(demand, extents.schedule, stream) / VECTOR_BITS - 1
+        )
     if stream.is_store or not (request.is_dense and is_staged):
         overhead += _NARROW_PENALTY * (VECTOR_BITS / max(request.width * stream.bits, 8) - 1)
     words = 0.0 if stream.is_store else per_step * max(1.0, request.width * size / 4)
@@ -169,6 +175,20 @@ def evicted_bytes(demand: Demand, schedule: Schedule, l2_bytes: int) -> float:
             evicted += read * (repeats - 1) * missed
             read *= 1 + (repeats - 1) * missed
     return evicted
+
+
+def _interleaved_bits(demand: Demand, schedule: Schedule, stream: Stream) -> int:
+    """How much one thread writes side by side, where it interleaves a short axis. Otherwise 0.
+
+    Beyond one vector, each instruction of a warp fills only parts of sectors.
+    """
+    if stream.along is None:
+        return 0
+    if stream.step > stream.spacing:
+        return schedule.tilings[stream.along].lane * stream.step * stream.bits
+    row_bits = demand.extents[0] * stream.bits
+    has_short_rows = stream.along == 0 and stream.pitch == demand.extents[0] and row_bits < 8 * _SECTOR
+    return schedule.tilings[1].lane * row_bits if has_short_rows else 0
 
 
 def _shortness(request: _Request) -> float:

@@ -18,12 +18,14 @@ from fusetrace.passes.schedule import choose_schedule
 from fusetrace.passes.schedule.model import open_totals, part_count
 from fusetrace.passes.segment.costing import Chooser, Costing
 from fusetrace.passes.segment.drafting import Drafter
+from fusetrace.passes.segment.fills import with_own_fills
 from fusetrace.passes.segment.library import contractions_as_calls
 from fusetrace.passes.segment.merging import Merger
 from fusetrace.passes.segment.pieces import piecewise
 from fusetrace.passes.segment.promote import fresh_nodes, most_repeated, too_deep
 from fusetrace.passes.segment.roles import assign_roles
 from fusetrace.passes.segment.units import Draft, Unit, Units
+from fusetrace.passes.simplify import without_dead_nodes
 
 _MOST_FRESH_NODES = 600
 _SMALL_BYTES = 8 * MIB
@@ -35,7 +37,7 @@ def segment(graph: Graph, target: Target, choose: Chooser = choose_schedule) -> 
 
     The cuts follow the estimates of `choose`, which is called as `choose_schedule` is.
     """
-    segmenter = _Segmenter(contractions_as_calls(graph), target, choose)
+    segmenter = _Segmenter(without_dead_nodes(with_own_fills(contractions_as_calls(graph))), target, choose)
     segmenter.place_all()
     segmenter.drop_unread_outputs()
     segmenter.split_reductions()
