@@ -33,6 +33,9 @@ class Draft:
     def dtype(self) -> str:
         return random_dtype(self.rng, x64=self.x64)
 
+    def complex_dtype(self) -> str:
+        return "complex128" if self.x64 and self.one_in(2) else "complex64"
+
     def axis(self, x: Value) -> int:
         if not x.shape:
             raise Unsuitable
@@ -45,7 +48,7 @@ class Draft:
     def subject(self) -> Value:
         """The next op's main operand: mostly the latest result, so that chains grow, and otherwise any value."""
         if not self.values or self.one_in(20):
-            return self.fresh(random_shape(self.rng), self.dtype())
+            return self.fresh(random_shape(self.rng), self.complex_dtype() if self.one_in(12) else self.dtype())
         return self.rng.choice(self.values) if self.one_in(3) else self.values[-1]
 
     def like(self, shape: Sequence[int], dtype: str) -> Value:
@@ -60,12 +63,25 @@ class Draft:
         return self._find(lambda value: value is not x and _broadcasts(value.shape, x.shape), shape, dtype or x.dtype)
 
     def cast(self, x: Value, dtype: str) -> Value:
-        return x if x.dtype == dtype else self.assign(f"{x}.astype(jnp.{dtype})")
+        if x.dtype == dtype:
+            return x
+        if x.is_float and "complex" in dtype:
+            # The versions of JAX differ from one another on complex infinities and NaNs.
+            return self.assign(f"jnp.nan_to_num({x}.astype(float), posinf=9, neginf=-9).astype(jnp.{dtype})")
+        return self.assign(f"{x}{'.real' * (x.is_complex and 'complex' not in dtype)}.astype(jnp.{dtype})")
+
+    def indices(self, shape: tuple[int, ...], extent: int) -> Value:
+        """Positions along an axis, some negative and some out of range: an argument, or computed."""
+        if self.one_in(4):
+            return self.assign(f"{self.like(shape, 'int32')} % {extent + 1}")
+        return self.argument(RandomArray(shape, "int32", "indices", self.rng.randrange(100), limit=extent))
 
     def fresh(self, shape: tuple[int, ...], dtype: str) -> Value:
         """A new argument."""
         if self.exact:
             return self.argument(random_array(self.rng, shape, dtype, ["integers"]))
+        if "complex" in dtype:
+            return self.argument(random_array(self.rng, shape, dtype, ["normal", "normal", "positive", "integers"]))
         return self.argument(random_array(self.rng, shape, dtype))
 
     def argument(self, array: RandomArray) -> Value:

@@ -1,11 +1,12 @@
 """What a random program reached: its ops and types, and the kinds of value and schedule in its kernels."""
 
+import re
 from collections.abc import Iterator
 
 from fusetrace.frontend.lowered import Lowered
 from fusetrace.ir.section import Apply, Folded
 from fusetrace.passes.schedule.model import PIECES, Scheduled, folded_by
-from fusetrace.testing.program import Program
+from fusetrace.testing.program import Program, Value
 
 
 def features(program: Program, lowered: Lowered) -> frozenset[str]:
@@ -19,6 +20,12 @@ def features(program: Program, lowered: Lowered) -> frozenset[str]:
         "segments that share a launch": len(segments) > len(lowered.kernels),
         "several outputs": len(program.outputs) > 1,
         "gradient": program.gradient,
+        "donated arguments": program.donated,
+        "complex numbers": any(value.is_complex for value in program.values),
+        "a matrix product": any(re.search("einsum| @ ", value.expression) for value in program.values),
+        "an update": any(re.search(r"\.(set|add|multiply)\(|update_slice", v.expression) for v in program.values),
+        "a loop or a branch": any(map(_control_flow, program.values)),
+        "nested loops or branches": any(len(_control_flow(value)) > 1 for value in program.values),
         "random target": program.target,
         "random cuts and schedules": program.pipeline_seed is not None,
         "strided argument": any(array.strides for array in arrays),
@@ -29,6 +36,10 @@ def features(program: Program, lowered: Lowered) -> frozenset[str]:
         "NaN, infinities or extremes": any(array.values == "special" for array in arrays),
     }
     return frozenset(reached | {f"program: {name}" for name, holds in traits.items() if holds})
+
+
+def _control_flow(value: Value) -> list[str]:
+    return re.findall(r"lax\.(scan|fori_loop|while_loop|cond|switch)\(", value.expression)
 
 
 def _of_section(scheduled: Scheduled) -> Iterator[str]:

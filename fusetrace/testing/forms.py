@@ -41,6 +41,27 @@ OF_ONE_SHAPE_INTEGER = (
     "lax.mulhi({x}, {y})", "lax.div({x}, {y})", "lax.rem({x}, {y})", "lax.shift_right_logical({x}, {y})",
     "lax.shift_right_arithmetic({x}, {y})",
 )  # fmt: skip
+EXACT_COMPLEX_UNARY = (
+    "-{x}",
+    "{x}.conj()",
+    "{x}.real",
+    "{x}.imag",
+    "{x} * {x}",
+    "{x} * (2 - 1j)",
+    "{x} + 1j",
+    "{x} ** 3",
+)
+# Adding 0.3 + 0.3j moves whole numbers off the branch cuts and poles, where the sign of a zero would decide.
+COMPLEX_UNARY = (
+    *EXACT_COMPLEX_UNARY, "jnp.abs({x})", "jnp.sign({x})", "{x} / 3", "({x} * {x}.conj()).real",
+    "jnp.exp(1j * {x}.real)",
+    *(f"{name}({{x}} + (0.3 + 0.3j))" for name in (
+        "jnp.angle", "jnp.sqrt", "lax.rsqrt", "jnp.log", "jnp.log1p", "jnp.reciprocal", "jnp.arcsin", "jnp.arctanh",
+    )),
+    *(f"jnp.{name}({{x}} / (1 + abs({{x}}) / 4))" for name in ("exp", "expm1", "sin", "cos", "tan", "cosh", "tanh")),
+)  # fmt: skip
+EXACT_COMPLEX_BINARY = ("{x} + {y}", "{x} - {y}", "{x} * {y}", "{x} * {y}.conj()", "{x} * {y}.real", "{x} == {y}")
+COMPLEX_BINARY = (*EXACT_COMPLEX_BINARY, "{x} / ({y} + 0.3j)", "({x} + 0.3j) ** jnp.tanh({y}.real)")
 NORMALISATIONS = (
     "jax.nn.softmax({x}, {axes})",
     "jax.nn.log_softmax({x}, {axes})",

@@ -29,7 +29,7 @@ def random_program(rng: Random, *, most_operations: int = 12, gpu: Target = H100
     target = random_target(rng, gpu) if rng.randrange(4) else None
     pipeline_seed = rng.randrange(1000) if draft.one_in(3) else None
     program = Program(tuple(draft.values), tuple(outputs or ["v0"]), False, target, draft.x64, pipeline_seed)
-    program = program.without_dead_code()
+    program = replace(program, donating=draft.one_in(3)).without_dead_code()
     gradient = replace(program, gradient=True)
     return gradient if draft.one_in(4) and _has_one_gradient(program) and _can_trace(gradient) else program
 

@@ -27,6 +27,7 @@ def _simplifications(program: Program) -> Iterator[Program]:
     computed = [value for value in program.values if value.expression]
     yield replace(program, pipeline_seed=None)
     yield replace(program, gradient=False)
+    yield replace(program, donating=False)
     for value in computed:
         yield replace(program, outputs=(value.name,))
     if len(program.outputs) > 1:

@@ -7,7 +7,7 @@ and products so long that whether they overflow depends on their order.
 import math
 from collections.abc import Callable
 
-from fusetrace.testing import forms
+from fusetrace.testing import forms, loops, products, updates
 from fusetrace.testing.arrays import RandomArray
 from fusetrace.testing.draft import Draft, Unsuitable
 from fusetrace.testing.program import Value
@@ -26,10 +26,6 @@ def weight(times: int) -> Callable[[Operation], Operation]:
         return operation
 
     return register
-
-
-def _is_float(x: Value) -> bool:
-    return "float" in x.dtype
 
 
 def _reduced_axes(draft: Draft, x: Value) -> tuple[int, ...]:
@@ -62,19 +58,14 @@ def _slices(draft: Draft, x: Value) -> str:
     return f"[{', '.join(map(one, x.shape)) or '...'}]"
 
 
-def _indices(draft: Draft, shape: tuple[int, ...], extent: int) -> Value:
-    """Positions along an axis, some negative and some out of range: an argument, or computed."""
-    if draft.one_in(4):
-        return draft.assign(f"{draft.like(shape, 'int32')} % {extent + 1}")
-    return draft.argument(RandomArray(shape, "int32", "indices", draft.rng.randrange(100), limit=extent))
-
-
 @weight(9)
 def unary(draft: Draft, x: Value) -> str:
     if x.dtype == "bool":
         return f"~{x}"
+    if x.is_complex:
+        return draft.rng.choice(forms.EXACT_COMPLEX_UNARY if draft.exact else forms.COMPLEX_UNARY).format(x=x)
     floats = forms.EXACT_UNARY if draft.exact else forms.RARE_FLOAT_UNARY if draft.one_in(4) else forms.FLOAT_UNARY
-    return draft.rng.choice(floats if _is_float(x) else forms.INTEGER_UNARY).format(x=x)
+    return draft.rng.choice(floats if x.is_float else forms.INTEGER_UNARY).format(x=x)
 
 
 @weight(1)
@@ -88,17 +79,21 @@ def special(draft: Draft, x: Value) -> str:
 @weight(2)
 def primitive(draft: Draft, x: Value) -> str:
     """Those of `lax` that `jnp` reaches rarely or never."""
+    if x.is_complex:
+        raise Unsuitable
     y, z = draft.like(x.shape, x.dtype), draft.like(x.shape, x.dtype)
     # A total order sees the sign of a NaN, which is unspecified once it has been computed.
-    extra = forms.OF_ONE_SHAPE_FLOAT * bool(x.array and y.array) if _is_float(x) else forms.OF_ONE_SHAPE_INTEGER
+    extra = forms.OF_ONE_SHAPE_FLOAT * bool(x.array and y.array) if x.is_float else forms.OF_ONE_SHAPE_INTEGER
     return draft.rng.choice(forms.OF_ONE_SHAPE + extra).format(x=x, y=y, z=z)
 
 
 @weight(16)
 def binary(draft: Draft, x: Value) -> str:
     choices: tuple[str, ...]
-    if _is_float(x):
+    if x.is_float:
         choices = forms.EXACT_BINARY if draft.exact else forms.FLOAT_BINARY
+    elif x.is_complex:
+        choices = forms.EXACT_COMPLEX_BINARY if draft.exact else forms.COMPLEX_BINARY
     else:
         choices = forms.BITWISE + forms.ORDERING if x.dtype == "bool" else forms.INTEGER_BINARY
     operands = [x, draft.partner(x)]
@@ -117,13 +112,17 @@ def select(draft: Draft, x: Value) -> str:
     if x.dtype == "bool":
         y = draft.partner(x, draft.dtype())
         return f"jnp.where({x}, {y}, {draft.partner(x, y.dtype)})"
-    other = "-jnp.inf" if _is_float(x) and draft.one_in(4) else draft.partner(x)
+    other = "-jnp.inf" if x.is_float and draft.one_in(4) else draft.partner(x)
     return f"jnp.where({draft.partner(x, 'bool')}, {x}, {other})"
 
 
 @weight(6)
 def cast(draft: Draft, x: Value) -> str:
-    if draft.one_in(8) and (x.array or not _is_float(x)):
+    if x.is_complex:
+        return (
+            f"{x}.astype(jnp.{draft.complex_dtype()})" if draft.one_in(2) else f"{x}.imag.astype(jnp.{draft.dtype()})"
+        )
+    if draft.one_in(8) and (x.array or not x.is_float):
         return f"lax.bitcast_convert_type({x}, jnp.{draft.rng.choice(('uint8', 'int16', 'uint32', 'int4'))})"
     return f"{x}.astype(jnp.{draft.dtype()})"
 
@@ -214,7 +213,7 @@ def reduce(draft: Draft, x: Value) -> str:
     if draft.one_in(6):
         return f"{x}.{draft.rng.choice(('argmax', 'argmin'))}({draft.axis(x)})"
     axes = _reduced_axes(draft, x)
-    if not _is_float(x) and draft.one_in(6):
+    if not x.is_float and draft.one_in(6):
         zero = f"{x}.dtype.type(0)"
         both = f"lax.reduce(({x}, ~{x}), ({zero}, {zero}), lambda a, b: (a[0] ^ b[0], a[1] | b[1]), {axes})"
         return f"jnp.stack({both})"
@@ -224,25 +223,25 @@ def reduce(draft: Draft, x: Value) -> str:
         "sum",
         "max",
         "min",
-        *(("mean", "var") * (not draft.exact) if _is_float(x) else ("any", "all")),
+        *(("mean", "var") * (not draft.exact) if x.is_float or x.is_complex else ("any", "all")),
     ]
-    if not _is_float(x) or math.prod(x.shape[axis] for axis in axes) <= _LONGEST_PRODUCT:
+    if not (x.is_float or x.is_complex) or math.prod(x.shape[axis] for axis in axes) <= _LONGEST_PRODUCT:
         names.append("prod")
     return f"{x}.{draft.rng.choice(names)}({axes}{', keepdims=True' * draft.one_in(2)})"
 
 
 @weight(8)
 def normalise(draft: Draft, x: Value) -> str:
-    choices = forms.ANY_NORMALISATIONS + forms.NORMALISATIONS * (_is_float(x) and not draft.exact)
+    choices = forms.ANY_NORMALISATIONS + forms.NORMALISATIONS * (x.is_float and not draft.exact)
     return draft.rng.choice(choices).format(x=x, axes=_reduced_axes(draft, x))
 
 
 @weight(4)
 def cumulate(draft: Draft, x: Value) -> str:
     axis, names = draft.axis(x), ["cumsum", "cumsum", "cumsum", "cummax", "cummin"]
-    if _is_float(x) and not draft.exact:
+    if x.is_float and not draft.exact:
         names.append("cumlogsumexp")
-    if not _is_float(x) or x.shape[axis] <= _LONGEST_PRODUCT:
+    if not (x.is_float or x.is_complex) or x.shape[axis] <= _LONGEST_PRODUCT:
         names.append("cumprod")
     return f"lax.{draft.rng.choice(names)}({x}, {axis}{', reverse=True' * draft.one_in(3)})"
 
@@ -256,7 +255,7 @@ def window(draft: Draft, x: Value) -> str:
         tuple(draft.rng.choice(choices) if axis in axes else 1 for axis in range(len(x.shape)))
         for choices in ((2, 3), (1, 2))
     )
-    combine = "-jnp.inf, lax.max" if _is_float(x) and draft.one_in(2) else f"{x}.dtype.type(0), lax.add"
+    combine = "-jnp.inf, lax.max" if x.is_float and draft.one_in(2) else f"{x}.dtype.type(0), lax.add"
     operand = f"jnp.nan_to_num({x})" if "max" in combine and draft.one_in(2) else x  # Then it has a gradient.
     return f"lax.reduce_window({operand}, {combine}, {sizes}, {steps}, {draft.rng.choice(('VALID', 'SAME'))!r})"
 
@@ -266,11 +265,11 @@ def gather(draft: Draft, x: Value) -> str:
     axis, count = draft.axis(x), draft.rng.choice((1, 2, 5, 8, 33))
     extent, mode = x.shape[axis], draft.rng.choice(("clip", "fill"))
     if draft.one_in(4):
-        return f"lax.dynamic_slice_in_dim({x}, {_indices(draft, (), extent)}, {min(count, extent)}, {axis})"
+        return f"lax.dynamic_slice_in_dim({x}, {draft.indices((), extent)}, {min(count, extent)}, {axis})"
     if draft.one_in(3):
-        positions = _indices(draft, _resized(x.shape, axis, count), extent)
+        positions = draft.indices(_resized(x.shape, axis, count), extent)
         return f"jnp.take_along_axis({x}, {positions}, {axis}, mode={mode!r})"
-    positions = _indices(draft, draft.rng.choice(((count,), (count,), (2, count), ())), extent)
+    positions = draft.indices(draft.rng.choice(((count,), (count,), (2, count), ())), extent)
     return f"{x}.at{_at_axis(axis, positions)}.get(mode={mode!r}{', fill_value=1' * (mode == 'fill')})"
 
 
@@ -283,7 +282,7 @@ def scatter(draft: Draft, x: Value) -> str:
         return f"{x}.at{where}.{draft.rng.choice(('set', 'add'))}({draft.partner(draft.assign(f'{x}{where}'))})"
     if form == 1:
         update = draft.like(_resized(x.shape, axis, min(count, extent)), x.dtype)
-        return f"lax.dynamic_update_slice_in_dim({x}, {update}, {_indices(draft, (), extent)}, {axis})"
+        return f"lax.dynamic_update_slice_in_dim({x}, {update}, {draft.indices((), extent)}, {axis})"
     updates = draft.like(_resized(x.shape, axis, count), x.dtype)
     target = f"jnp.zeros_like({x})" if draft.one_in(3) else x
     if form == 2:
@@ -291,36 +290,33 @@ def scatter(draft: Draft, x: Value) -> str:
         where = _at_axis(axis, f"{order} * {draft.rng.randint(1, 3)}")
         return f"{target}.at{where}.set({updates}, unique_indices=True)"
     # With repeated positions, a narrow float rounds after each update, so its sum depends on their order.
-    names = ("max", "min", *("add",) * 3 * (not _is_float(x) or x.dtype in ("float32", "float64")))
-    where, mode = _at_axis(axis, _indices(draft, (count,), extent)), draft.rng.choice(("clip", "drop"))
+    names = ("max", "min", *("add",) * 3 * (not x.is_float or x.dtype in ("float32", "float64")))
+    where, mode = _at_axis(axis, draft.indices((count,), extent)), draft.rng.choice(("clip", "drop"))
     return f"{target}.at{where}.{draft.rng.choice(names)}({updates}, mode={mode!r})"
 
 
-@weight(1)
-def matmul(draft: Draft, x: Value) -> str:
-    if x.dtype not in ("float32", "bfloat16") or not x.shape:
+@weight(2)
+def to_complex(draft: Draft, x: Value) -> str:
+    if not x.is_float:
         raise Unsuitable
-    return f"{x} @ {draft.like((x.shape[-1], draft.rng.choice((1, 5, 16))), x.dtype)}"
+    dtype = draft.complex_dtype()
+    z = draft.cast(x, dtype)
+    choices = [f"{z} * 1j", f"lax.complex({z}.real, {draft.like(x.shape, dtype)}.imag)", f"{z} * {draft.partner(z)}"]
+    return draft.rng.choice(choices)
 
 
 @weight(1)
 def library(draft: Draft, x: Value) -> str:
     if x.dtype == "float32" and len(x.shape) == 3 and x.shape[1] <= 16 and 0 not in x.shape:
         return f"lax.conv({x}, {draft.like((4, x.shape[1], 3), x.dtype)}, (1,), 'SAME')"
+    if x.is_complex and not draft.exact and 0 not in x.shape:
+        return f"jnp.fft.{draft.rng.choice(('fft', 'ifft'))}({x}, axis={draft.axis(x)})"
     if x.dtype not in ("float32", "bfloat16", "int32"):
         raise Unsuitable
     return f"jnp.sort({x}, {draft.axis(x)})"
 
 
-@weight(2)
-def control_flow(draft: Draft, x: Value) -> str:
-    """A body of one op, which reads its own argument and a value from outside."""
-    if x.dtype not in ("float32", "bfloat16", "int32") or not x.shape:
-        raise Unsuitable
-    form = draft.rng.choice(("c + {y}", "jnp.maximum(c, {y})", "c[::-1] - {y}", "c - c.max(-1, keepdims=True)"))
-    body = form.format(y=draft.partner(x))
-    if 0 < x.shape[0] <= 8 and draft.one_in(2):
-        return f"lax.scan(lambda c, row: (c + row, c - row), {x}[0], {x}, reverse={draft.one_in(2)})[1]"
-    if draft.one_in(2):
-        return f"lax.cond({draft.like((), 'bool')}, lambda c: {body}, lambda c: -c, {x})"
-    return f"lax.fori_loop(0, {_indices(draft, (), 2) if draft.one_in(2) else 3}, lambda _, c: {body}, {x})"
+weight(5)(loops.loop)
+weight(6)(updates.update)
+weight(6)(products.product)
+weight(1)(products.product_with_itself)

@@ -40,6 +40,14 @@ class Value:
         return self.name
 
     @property
+    def is_float(self) -> bool:
+        return "float" in self.dtype
+
+    @property
+    def is_complex(self) -> bool:
+        return "complex" in self.dtype
+
+    @property
     def operands(self) -> list[str]:
         return re.findall(r"\bv\d+\b", self.expression)
 
@@ -56,6 +64,8 @@ class Program:
     x64: bool = False
     pipeline_seed: int | None = None
     """That of the `random_pipeline` which compiles it, in place of the default one."""
+    donating: bool = False
+    """Whether arguments are donated where a result can take their place."""
 
     @property
     def inputs(self) -> list[Value]:
@@ -64,6 +74,19 @@ class Program:
     @property
     def args(self) -> tuple[Any, ...]:
         return tuple(value.array.make() for value in self.values if value.array)
+
+    @property
+    def donated(self) -> tuple[int, ...]:
+        """The positions of row-major arguments, each with an output of its own shape and type."""
+        if not self.donating or self.gradient:
+            return ()
+        free = [(value.shape, value.dtype) for value in self.values if value.name in self.outputs]
+        positions = []
+        for position, value in enumerate(self.inputs):
+            if value.array and value.array.strides is None and (value.shape, value.dtype) in free:
+                free.remove((value.shape, value.dtype))
+                positions.append(position)
+        return tuple(positions)
 
     @functools.cached_property
     def fn(self) -> Callable[..., Any]:
@@ -80,7 +103,9 @@ class Program:
         """Raises if fusetrace fails on the program, falls back, or breaks the accuracy promise."""
         pipeline = None if self.pipeline_seed is None else random_pipeline(self.pipeline_seed)
         with jax.enable_x64(self.x64):
-            return check_and_lower(self.fn, self.args, target=self.target, pipeline=pipeline)
+            return check_and_lower(
+                self.fn, self.args, target=self.target, pipeline=pipeline, donate_argnums=self.donated
+            )
 
     def without_dead_code(self) -> "Program":
         live = set(self.outputs)
@@ -100,6 +125,8 @@ class Program:
             arguments.append("target=target")
         if self.pipeline_seed is not None:
             arguments.append(f"pipeline=random_pipeline({self.pipeline_seed})")
+        if self.donated:
+            arguments.append(f"donate_argnums={self.donated}")
         return "\n".join([*lines, f"check({', '.join(arguments)})\n"])
 
     def _definitions(self) -> str:
@@ -108,11 +135,13 @@ class Program:
         lines += [f"    {v} = {v.expression}  # {v.dtype}{list(v.shape)}" for v in self.values if v.expression]
         lines.append(f"    return [{', '.join(self.outputs)}]\n")
         if self.gradient:
-            floats = ("float16", "bfloat16", "float32", "float64")
+            floats = ("float16", "bfloat16", "float32", "float64", "complex64", "complex128")
+            has_complex = any(value.is_complex for value in self.values)
+            term = "(y * y.conj()).real if jnp.iscomplexobj(y) else " * has_complex + "jnp.square(y.astype(float))"
             positions = tuple(position for position, value in enumerate(self.inputs) if value.dtype in floats)
             lines += [
                 "\ndef loss(*args):",
-                "    return sum(jnp.square(y.astype(float)).sum() for y in forward(*args))\n",
+                f"    return sum(jnp.sum({term}) for y in forward(*args))\n",
                 f"\nfn = jax.value_and_grad(loss, {positions})\n",
             ]
         return "\n".join(lines)
