@@ -160,6 +160,17 @@ def test_no_element_of_another_correct_rounding_is_rejected(fn, rival, make_args
     assert Oracle(fn, args)._judge_elements(0, got, None) is None
 
 
+@pytest.mark.parametrize("dtype", [f32, bf16])
+def test_what_a_shard_map_computes_is_not_taken_for_exact(dtype):
+    mesh = jax.make_mesh((1,), ("rows",), (jax.sharding.AxisType.Auto,), devices=jax.devices("cpu")[:1])
+    fn = jax.shard_map(layer_norm, mesh=mesh, in_specs=jax.P("rows"), out_specs=jax.P("rows"))
+    x = np.asarray(normal(16, 300, dtype=dtype))
+    oracle, got = Oracle(fn, [x]), np.array(layer_norm(jnp.asarray(x[:, ::-1], f32)).astype(dtype)[:, ::-1])
+    assert oracle._judge_elements(0, got, None) is None
+    got[3, 4] += 1
+    assert ONE_ELEMENT in oracle._judge_elements(0, got, None)
+
+
 @pytest.mark.parametrize(
     ("precision", "on_gpu", "allowed"), [("default", True, True), ("default", False, False), ("highest", True, False)]
 )

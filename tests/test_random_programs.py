@@ -1,5 +1,8 @@
 """Random programs agree with JAX; and the generator, its printer and its minimiser do what they say."""
 
+import contextlib
+import itertools
+import re
 from random import Random
 
 import jax
@@ -9,7 +12,8 @@ from hypothesis import find, given, settings
 
 import fusetrace.testing
 from fusetrace.runtime.backends import target_for
-from fusetrace.testing import RandomArray, minimise, random_pipeline, random_program
+from fusetrace.testing import RandomArray, loops, minimise, products, random_pipeline, random_program, updates
+from fusetrace.testing.draft import Draft, Unsuitable
 from fusetrace.testing.generate import at_another_extent
 from fusetrace.testing.strategies import arrays, programs
 from fusetrace.testing.trial import run_trial
@@ -40,6 +44,7 @@ def test_the_printed_script_is_the_program(seed, monkeypatch):
     monkeypatch.setattr(jax.config, "update", lambda name, value: None)
     exec(str(program), {})
     ((fn, args, options),) = seen
+    assert options.get("donate_argnums", ()) == program.donated
     assert options.get("target") == program.target
     assert options.get("pipeline") == (
         None if program.pipeline_seed is None else random_pipeline(program.pipeline_seed)
@@ -65,8 +70,29 @@ def test_the_same_code_is_given_another_leading_extent():
         assert sum(x.size for x in second.args) < sum(x.size for x in first.args)
 
 
+FAMILIES = {
+    "a loop in a scan": r"lax\.scan\(.*lax\.(scan|fori_loop|while_loop)",
+    "a branch in a loop": r"(scan|_loop)\(.*lax\.(cond|switch)",
+    "a while under vmap": r"jax\.vmap\(.*while_loop",
+    "the gradient of a scan": r"jax\.grad\(.*lax\.scan",
+    "an update of a carry": r"c\d\[\d\]\.at\[",
+    "an update through a reshape": r"reshape\(.*\.at\[.*reshape",
+    "an update from the array itself": r"(v\d+)\.at\[.*\(\1\[",
+    "a product with quantised weights": r"einsum.*astype.*/ 64",
+}
+
+
+def test_the_generator_writes_each_kind_of_loop_update_and_product():
+    written = []
+    for seed, operation in itertools.product(range(60), (loops.loop, updates.update, products.product)):
+        draft = Draft(Random(seed), x64=False)
+        with contextlib.suppress(Unsuitable):
+            written.append(operation(draft, draft.fresh((4, 6), "float32")))
+    assert [name for name, pattern in FAMILIES.items() if not any(re.search(pattern, each) for each in written)] == []
+
+
 def has_a_softmax(program):
-    return any("softmax" in value.expression for value in program.values)
+    return any(value.expression.startswith("jax.nn.softmax") for value in program.values)
 
 
 def test_minimising_leaves_only_what_the_failure_needs():

@@ -1,8 +1,8 @@
 """Evaluate a jaxpr with every float held as a float64: precisely, or with the errors of a correct compiler."""
 
 import functools
-from collections.abc import Callable, Sequence, Set
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -12,12 +12,12 @@ from jax import lax
 from jax.extend.core import Literal
 
 from fusetrace.compat import Jaxpr, inner_jaxprs, open_jaxpr, scan_counts
+from fusetrace.testing.callees import callee
 from fusetrace.testing.corrections import refined, true_result, with_longer_sums
 from fusetrace.testing.noise import FOREIGN, Noise, is_inexact, names, rounds
 from fusetrace.testing.subnormals import to_float32, to_float64
-from fusetrace.testing.xla import KEEPING_CASTS, options_for_many_runs, quick_options
+from fusetrace.testing.xla import KEEPING_CASTS, all_equations, options_for_many_runs, quick_options
 
-_INLINED = names("jit closed_call core_call custom_jvp_call custom_vjp_call remat2 fusetrace_call")
 _COMBINING = names("reduce reduce_window select_and_scatter scatter-add scatter-sub scatter-mul scatter-min "
                     "scatter-max scatter_add scatter_sub scatter_mul scatter_min scatter_max")  # fmt: skip
 """Primitives that hold a jaxpr on scalars."""
@@ -47,9 +47,7 @@ def noisy_evaluator(jaxpr: Jaxpr, args: Sequence[Any]) -> Callable[..., list[Any
     """
 
     def run(noise: Noise, args: Sequence[Any]) -> list[Any]:
-        noisy_variables: set[Any] = set()
-        _find_noisy_variables(jaxpr, [False] * len(args), noisy_variables)
-        return _Evaluator(noise, frozenset(noisy_variables)).run(jaxpr, args)
+        return _Evaluator(noise, args_are_noisy=False).run(jaxpr, args)
 
     jitted = jax.jit(run, compiler_options=options_for_many_runs(jaxpr) | KEEPING_CASTS)
 
@@ -63,36 +61,12 @@ def noisy_evaluator(jaxpr: Jaxpr, args: Sequence[Any]) -> Callable[..., list[Any
     return evaluate
 
 
-def _find_noisy_variables(jaxpr: Jaxpr, noisy_args: Sequence[bool], found: set[Any]) -> list[bool]:
-    """Adds the variables that may come from rounded arithmetic to `found`, and says which of the results may."""
-    invars = jaxpr.invars[len(jaxpr.invars) - len(noisy_args) :]
-    found.update(var for var, is_noisy in zip(invars, noisy_args, strict=True) if is_noisy)
-    for eqn in jaxpr.eqns:
-        operands = [_is_among(atom, found) for atom in eqn.invars]
-        if eqn.primitive.name in _INLINED:
-            results = _find_noisy_variables(_body(eqn), operands, found)
-        else:
-            bodies = inner_jaxprs(eqn)
-            for body in bodies:
-                _find_noisy_variables(body, [True] * len(body.invars), found)
-            results = [any(operands) or rounds(eqn) or bool(bodies)] * len(eqn.outvars)
-        found.update(var for var, is_noisy in zip(eqn.outvars, results, strict=True) if is_noisy)
-    return [_is_among(atom, found) for atom in jaxpr.outvars]
-
-
-def _is_among(atom: Any, variables: Set[Any]) -> bool:
-    return not isinstance(atom, Literal) and atom in variables
-
-
-def _body(eqn: Any) -> Any:
-    return eqn.params["jaxpr"] if "jaxpr" in eqn.params else eqn.params["call_jaxpr"]
-
-
 @dataclass(frozen=True)
 class _Evaluator:
     noise: Noise | None = None
     """None for a precise evaluation."""
-    noisy_variables: frozenset[Any] = frozenset()
+    args_are_noisy: bool = True
+    """Whether a jaxpr's arguments may come from arithmetic that rounds. A cast of any other value is exact."""
 
     def run(self, jaxpr: Jaxpr, args: Sequence[Any]) -> list[Any]:
         jaxpr, consts = open_jaxpr(jaxpr)
@@ -102,21 +76,24 @@ class _Evaluator:
             is_literal = isinstance(atom, Literal)
             return _widen(np.asarray(atom.val, atom.aval.dtype)) if is_literal else values[atom]
 
+        noisy = set(jaxpr.invars if self.args_are_noisy else ())
         for eqn in jaxpr.eqns:
+            is_noisy = any(not isinstance(atom, Literal) and atom in noisy for atom in eqn.invars)
             with eqn.ctx.manager:
-                values.update(zip(eqn.outvars, self.apply(eqn, [read(atom) for atom in eqn.invars]), strict=True))
+                results = self.apply(eqn, [read(atom) for atom in eqn.invars], is_noisy)
+            values.update(zip(eqn.outvars, results, strict=True))
+            if self.noise is not None and (is_noisy or _has_rounding(eqn)):
+                noisy.update(eqn.outvars)
         return [read(atom) for atom in jaxpr.outvars]
 
-    def apply(self, eqn: Any, operands: list[Any]) -> Sequence[Any]:
-        name = eqn.primitive.name
-        if name in _INLINED:
-            return self.run(_body(eqn), operands)
-        if name in ("scan", "while", "cond"):
-            return self.control_flow(eqn, operands)
+    def apply(self, eqn: Any, operands: list[Any], is_noisy: bool) -> Sequence[Any]:
+        if call := callee(eqn, operands):
+            return replace(self, args_are_noisy=is_noisy).run(*call)
+        if eqn.primitive.name in ("scan", "while", "cond"):
+            return replace(self, args_are_noisy=True).control_flow(eqn, operands)
         if self.noise is None:
             return with_longer_sums(eqn, operands, _compute(eqn, operands))
 
-        is_noisy = any(_is_among(atom, self.noisy_variables) for atom in eqn.invars)
         if is_noisy and _is_cast_to_16_bits(eqn):
             (x,) = operands
             # An integer may be the result of exact arithmetic, which leaves no choice in how it is rounded.
@@ -180,6 +157,11 @@ def _compute(eqn: Any, operands: Sequence[Any]) -> list[Any]:
         # XLA would turn a product with this mask into a select, which makes 0 of NaN times 0.
         return list(lax.optimization_barrier(results))
     return results
+
+
+def _has_rounding(eqn: Any) -> bool:
+    """Whether the equation rounds, or one inside it does."""
+    return rounds(eqn) or any(rounds(inner) for body in inner_jaxprs(eqn) for inner in all_equations(body))
 
 
 def _is_cast_to_16_bits(eqn: Any) -> bool:

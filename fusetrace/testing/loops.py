@@ -4,6 +4,7 @@ Every carry has one shape and type, so any expression of the carries may stand f
 steps are tame, as a chaotic loop would leave no digits to check.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from fusetrace.testing.draft import Draft, Unsuitable
@@ -126,7 +127,7 @@ class _Scope:
             if carry.is_float and carry.shape[-1] <= _WIDEST_WEIGHTS:
                 forms += ("jnp.tanh({a} @ {weights} / 8)" if may_round else "jnp.clip({a} @ {weights}, -3, 3)",) * 3
         form = draft.rng.choice(forms)
-        operands = {
+        operands: dict[str, Callable[[], object]] = {
             "a": self._array,
             "b": self._array,
             "i": self._counter,

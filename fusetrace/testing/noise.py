@@ -15,7 +15,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from fusetrace.tracer.opaque import LIBRARY, ROUNDING_FAMILIES
+from fusetrace.tracer.opaque import FREE, LIBRARY, ROUNDING_FAMILIES
+from fusetrace.tracer.rules import ARRAY_RULES, TRANSPARENT_RULES
 
 NOISE_ULPS = 2
 """Narrow noise moves each inexact result by between half of this many epsilons and all of them."""
@@ -34,7 +35,7 @@ def names(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
-FOREIGN = names("pure_callback io_callback debug_callback debug_print ffi_call shard_map custom_linear_solve")
+FOREIGN = names("pure_callback io_callback debug_callback debug_print ffi_call shard_map")
 """Primitives that run code which we cannot widen."""
 _SCATTER_SUMS = names("scatter-add scatter-sub scatter_add scatter_sub")
 _SUMS = _SCATTER_SUMS | names("reduce_sum reduce_window_sum cumsum dot_general conv_general_dilated")
@@ -52,6 +53,9 @@ _INEXACT = (_ACCUMULATING | _ADDITIONS | _PRODUCTS) | names(
     "atan2 sinh cosh tanh asinh acosh atanh erf erfc erf_inv lgamma digamma polygamma zeta igamma igammac "
     "igamma_grad_a regularized_incomplete_beta bessel_i0e bessel_i1e"
 )
+_KNOWN = {*_INEXACT, *FREE, *LIBRARY, *ARRAY_RULES, *TRANSPARENT_RULES} | names(
+    "complex conj real imag broadcast_to zeros_like select_and_scatter rng_uniform xla_metadata_value fusetrace_retype"
+)
 
 Compute = Callable[[Sequence[Any]], list[Any]]
 """An equation's primitive, in float64, on the given operands."""
@@ -65,7 +69,16 @@ def rounds(eqn: Any) -> bool:
     """Whether the equation is float arithmetic, whose true result its type may be unable to hold."""
     if eqn.primitive.name in ("abs", "sign"):
         return bool(eqn.invars[0].aval.dtype.kind == "c")
-    return eqn.primitive.name in _INEXACT and any(is_inexact(var.aval) for var in eqn.outvars)
+    return (eqn.primitive.name in _INEXACT or _is_opaque(eqn)) and any(is_inexact(var.aval) for var in eqn.outvars)
+
+
+def _is_opaque(eqn: Any) -> bool:
+    """Whether kernels may compute it by many ops that an evaluation does not follow one by one."""
+    name = eqn.primitive.name
+    if name == "scatter":
+        return eqn.params["update_jaxpr"] is not None
+    is_on_arrays = all(isinstance(atom.aval, jax.core.ShapedArray) for atom in (*eqn.invars, *eqn.outvars))
+    return is_on_arrays and (name == "shard_map" or name not in _KNOWN)
 
 
 class Noise(NamedTuple):
@@ -90,7 +103,13 @@ class Noise(NamedTuple):
         name = eqn.primitive.name
         if name in _SUMS | _LONG_PRODUCTS:
             return [self._accumulate(eqn, operands, compute)]
-        results = compute(self._shake_operands(eqn, operands) if name in _ACCUMULATING else operands)
+        if _is_opaque(eqn):
+            # Its inner ops round to their own types, of which its operands' are the best guess.
+            epsilons = [float(jnp.finfo(atom.aval.dtype).eps) for atom in eqn.invars if is_inexact(atom.aval)]
+            operands = self._shake_operands(eqn, operands, self.wide * max(epsilons, default=0))
+        elif name in _ACCUMULATING:
+            operands = self._shake_operands(eqn, operands)
+        results = compute(operands)
         return [
             self._finish(eqn, operands, result, var.aval.dtype, is_noisy) if is_inexact(result) else result
             for result, var in zip(results, eqn.outvars, strict=True)
@@ -145,7 +164,7 @@ class Noise(NamedTuple):
 
         (true,), (shaken,) = compute(operands), compute(self._shake_operands(eqn, operands, coarse))
         size, magnitude = _size(shaken), total(_size)
-        count = total(lambda x: jnp.ones(x.shape)) if name in _SCATTER_SUMS else _terms_in_a_run(eqn)
+        count = total(jnp.ones_like) if name in _SCATTER_SUMS else _terms_in_a_run(eqn)
         # Terms that cancel leave errors of their own size, and terms of one sign leave errors that pile up.
         wide = epsilon * (magnitude + jnp.sqrt(count) / 2 * size) + coarse * size
         if name in _SCATTER_SUMS:
@@ -159,6 +178,7 @@ class Noise(NamedTuple):
         return self.round(self._either_zero(jnp.where(exact, true, moved), name in _SUMS), dtype, ~exact)
 
     def _shake_operands(self, eqn: Any, operands: Sequence[Any], coarse: Any = 0.0) -> list[Any]:
+        """Each float moves by a few epsilons of itself, and by `coarse` times itself besides."""
         name = eqn.primitive.name
         axes = eqn.params["axes"] if name in ("reduce_sum", "reduce_prod") else ()
 
@@ -193,8 +213,8 @@ def _wide_error(eqn: Any, operands: Sequence[Any], result: Any, is_noisy: bool) 
         # A chain of additions may become one reduction, and a fused multiply-add leaves a residue of `ab - ab`.
         terms = _size(operands[0]) + _size(operands[1])
         return terms if is_noisy else jnp.where(size == 0, 0, terms)
-    if name in _ALGORITHMS:
-        return jnp.broadcast_to(8 * _largest(size), size.shape)
+    if name in _ALGORITHMS or name == "shard_map":
+        return 8 * _largest(size)
     if name in ("exp", "exp2"):
         return (2 + _size(operands[0])) * size  # As `fast_exp`.
     if result.dtype.kind == "c":
