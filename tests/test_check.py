@@ -11,7 +11,7 @@ from jax import lax
 import fusetrace as ft
 from fusetrace.ir.nodes import Map
 from fusetrace.kernels.plan import Launch
-from fusetrace.testing import MismatchError, check
+from fusetrace.testing import MismatchError, RandomArray, check
 
 X = np.random.default_rng(0).standard_normal((12, 20), dtype=np.float32)
 
@@ -58,6 +58,12 @@ def pooled(x):
 def test_it_names_a_faulty_pass(fn, x):
     with pytest.raises(MismatchError, match='The pass "planted" is the first to go wrong'):
         check(fn, x, pipeline=FAULTY)
+
+
+def test_it_names_a_faulty_pass_behind_a_complex_result():
+    z = RandomArray((12, 20), "complex64").make()
+    with pytest.raises(MismatchError, match='The pass "planted" is the first to go wrong'):
+        check(lambda z: (z * jnp.tanh(z.imag)).sum(), z, pipeline=FAULTY)
 
 
 def test_a_jitted_function_brings_its_options():
@@ -113,3 +119,27 @@ def test_it_names_a_faulty_kernel(number):
     pipeline = ft.Pipeline.default().replace(ft.Pass("emit", emit_with_a_fault))
     with pytest.raises(MismatchError, match=rf"\(launch {number} of 2\) is the first to go wrong"):
         check(two_kernels, X, pipeline=pipeline)
+
+
+@pytest.mark.parametrize("kind", ["loop", "branch"])
+def test_it_names_a_loop_or_a_branch_with_a_faulty_kernel(kind):
+    emit = ft.Pipeline.default()["emit"]
+
+    def with_sines(step):
+        if not isinstance(step, Launch):
+            return step
+        prelude, name, body = step.kernel.source.rpartition(f" {step.kernel.name}(")
+        return replace(step, kernel=replace(step.kernel, source=prelude + name + body.replace("tanhf(", "sinf(")))
+
+    def emit_with_a_fault(stage, target):
+        plan = emit.run(stage, target)
+        return replace(plan, steps=tuple(map(with_sines, plan.steps)))
+
+    def fn(x, count):
+        if kind == "loop":
+            return -lax.fori_loop(0, count, lambda _, c: jnp.tanh(c)[::-1], x * 2)
+        return -lax.cond(count > 0, jnp.tanh, jnp.sort, x * 2)
+
+    pipeline = ft.Pipeline.default().replace(ft.Pass("emit", emit_with_a_fault))
+    with pytest.raises(MismatchError, match=rf"The {kind} at .*test_check.py.* is the first to go wrong"):
+        check(fn, X, 3, pipeline=pipeline)

@@ -3,6 +3,7 @@
 import graphlib
 import math
 import pickle
+from dataclasses import replace
 from random import Random
 
 import jax
@@ -16,6 +17,7 @@ from fusetrace.frontend.options import Options
 from fusetrace.ir.interpreter import interpret
 from fusetrace.ir.nodes import Call, Graph
 from fusetrace.ir.program import Evaluate
+from fusetrace.kernels.plan import Plan
 from fusetrace.testing import check, random_pipeline, random_program
 from fusetrace.testing.oracle import Oracle
 from fusetrace.testing.xla import KEEPING_CASTS, WITHOUT_YNNPACK
@@ -35,7 +37,9 @@ def test_each_pass_is_a_function_of_its_input_and_leaves_it_alone(case):
     *_, low = case
     for step, given in zip(low.pipeline, low.stages.values(), strict=False):
         before = pickle.loads(pickle.dumps(given))
-        assert step.run(given, low.target) == low.stages[step.name]
+        made = low.stages[step.name]
+        # The plans of loops' bodies are added to the last stage after its pass has run.
+        assert step.run(given, low.target) == (replace(made, bodies={}) if isinstance(made, Plan) else made)
         assert given == before and hash(given) == hash(before) and str(given) == str(before)
 
 

@@ -1,6 +1,7 @@
 """Find the first pass or kernel that makes a function's results wrong."""
 
 import bisect
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -13,11 +14,14 @@ from fusetrace.frontend import strided
 from fusetrace.frontend.compiler import compile_jaxpr, plan_of
 from fusetrace.frontend.failures import lines_of
 from fusetrace.frontend.options import Options
+from fusetrace.ir.control_flow import run_control_flow
 from fusetrace.ir.interpreter import evaluate
-from fusetrace.ir.nodes import Call, Graph, Input, Node, Result, upstream
+from fusetrace.ir.nodes import Call, ControlFlow, Graph, Input, Loop, Node, Result, upstream
+from fusetrace.ir.program import Evaluate
 from fusetrace.kernels.plan import Launch, Plan
 from fusetrace.runtime import bridge
 from fusetrace.runtime.backends import resolve_backend, target_for
+from fusetrace.runtime.execute import execute
 from fusetrace.testing.oracle import Oracle
 from fusetrace.testing.xla import KEEPING_CASTS, WITHOUT_YNNPACK
 from fusetrace.tracer.avals import as_physical
@@ -32,48 +36,75 @@ def blame(fn: Callable[..., Any], args: Sequence[Any], options: Options, oracle:
     with jax.default_device(jax.devices("cpu")[0]):
         inputs = [_on_cpu(as_physical(x)) for x in (*compat.open_jaxpr(jaxpr)[1], *jax.tree.leaves(packed))]
         for name, stage in stages.items():
-            if isinstance(stage, Graph) and (problem := oracle.objection_to_values(_run_partly(stage, [], inputs))):
+            results = _Interpreter(stage, inputs).outputs() if isinstance(stage, Graph) else None
+            if results is not None and (problem := oracle.objection_to_values(results)):
                 return f'The pass "{name}" is the first to go wrong: when its graph is interpreted, {problem}.'
         return _blame_a_kernel(plan_of(stages), inputs, backend, oracle)
 
 
 def _blame_a_kernel(plan: Plan, inputs: Sequence[Any], backend: str, oracle: Oracle) -> str:
-    launches = [step for step in plan.steps if isinstance(step, Launch)]
+    suspects = [step for step in plan.steps if isinstance(step, Launch) or step.node in plan.bodies]
 
     def goes_wrong(count: int) -> bool:
-        return oracle.objection_to_values(_run_partly(plan.graph, launches[:count], inputs, backend)) is not None
+        return oracle.objection_to_values(_run_partly(plan, suspects[:count], inputs, backend)) is not None
 
-    count = bisect.bisect_left(range(len(launches) + 1), True, key=goes_wrong)
+    count = bisect.bisect_left(range(len(suspects) + 1), True, key=goes_wrong)
     if count == 0:
         return "A pass that makes the plan is the first to go wrong: the plan's graph is wrong when it is interpreted."
-    if count > len(launches):
+    if count > len(suspects):
         return "Every pass and kernel is right when run alone. The fault is in how they are called, or comes and goes."
-    culprit = launches[count - 1]
+    culprit = suspects[count - 1]
+    if isinstance(culprit, Evaluate):
+        node = plan.graph[culprit.node]
+        kind, place = "loop" if isinstance(node, Loop) else "branch", f" at {node.source}" if node.source else ""
+        return f"The {kind}{place} is the first to go wrong: the results are right when its body is interpreted."
+    launches = [step for step in suspects if isinstance(step, Launch)]
+    number = sum(isinstance(step, Launch) for step in suspects[:count])
     sources = dict.fromkeys(map(str, lines_of(culprit, plan.graph)))
     return (
-        f'The kernel "{culprit.kernel.name}" (launch {count} of {len(launches)}) is the first to go wrong: '
+        f'The kernel "{culprit.kernel.name}" (launch {number} of {len(launches)}) is the first to go wrong: '
         "the results are right when it and the later ones are interpreted."
         + (f" It computes {', '.join(sources)}." if sources else "")
     )
 
 
-def _run_partly(graph: Graph, launches: Sequence[Launch], inputs: Sequence[Any], backend: str = "") -> list[Any]:
-    """The graph's outputs, with these launches run as kernels and all else interpreted."""
-    values = {node_id: inputs[node.position] for node_id, node in enumerate(graph.nodes) if isinstance(node, Input)}
+class _Interpreter:
+    """Evaluates a graph on demand, except for the values that have been put into `values`."""
 
-    def read(wanted: Sequence[int]) -> list[Any]:
-        for node_id in upstream(graph.nodes, wanted, values):
-            values[node_id] = _evaluate(graph[node_id], [values[operand] for operand in graph[node_id].operands])
-        return [values[node_id] for node_id in wanted]
+    def __init__(self, graph: Graph, inputs: Sequence[Any]) -> None:
+        self._graph = graph
+        self.values = {at: inputs[node.position] for at, node in enumerate(graph.nodes) if isinstance(node, Input)}
 
+    def read(self, wanted: Sequence[int]) -> list[Any]:
+        for node_id in upstream(self._graph.nodes, wanted, self.values):
+            node = self._graph[node_id]
+            self.values[node_id] = _evaluate(node, [self.values[operand] for operand in node.operands])
+        return [self.values[node_id] for node_id in wanted]
+
+    def outputs(self) -> list[Any]:
+        return self.read(self._graph.outputs)
+
+
+def _run_partly(plan: Plan, steps: Sequence[Launch | Evaluate], inputs: Sequence[Any], backend: str) -> list[Any]:
+    """The plan's outputs, with these launches, loops and branches run as kernels and all else interpreted."""
+    graph, interpreter = plan.graph, _Interpreter(plan.graph, inputs)
     device = jax.devices("gpu" if backend == "cuda" else "cpu")[0]
-    for launch in launches:
-        operands = jax.device_put(read(launch.inputs), device)
-        types = [jax.ShapeDtypeStruct(graph[output].shape, graph[output].dtype.numpy) for output in launch.outputs]
-        with jax.default_device(device):
-            results = bridge.launch(launch.kernel, operands, types, launch.aliases, backend)
-        values.update(zip(launch.outputs, map(_on_cpu, results), strict=True))
-    return read(graph.outputs)
+    for step in steps:
+        wanted = step.inputs if isinstance(step, Launch) else graph[step.node].operands
+        operands = jax.device_put(interpreter.read(wanted), device)
+        if isinstance(step, Launch):
+            types = [jax.ShapeDtypeStruct(graph[output].shape, graph[output].dtype.numpy) for output in step.outputs]
+            with jax.default_device(device):
+                results = bridge.launch(step.kernel, operands, types, step.aliases, backend)
+            interpreter.values.update(zip(step.outputs, map(_on_cpu, results), strict=True))
+        else:
+            node = graph[step.node]
+            assert isinstance(node, ControlFlow)
+            bodies = [functools.partial(execute, body, backend=backend) for body in plan.bodies[step.node]]
+            with jax.default_device(device):
+                carries = jax.jit(functools.partial(run_control_flow, node, bodies=bodies))(operands)
+            interpreter.values[step.node] = tuple(map(_on_cpu, carries))
+    return interpreter.outputs()
 
 
 def _evaluate(node: Node, operands: list[Any]) -> Any:

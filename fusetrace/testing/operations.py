@@ -210,7 +210,7 @@ def concatenate(draft: Draft, x: Value) -> str:
 
 @weight(13)
 def reduce(draft: Draft, x: Value) -> str:
-    if draft.one_in(6):
+    if draft.one_in(6) and not x.is_complex:
         return f"{x}.{draft.rng.choice(('argmax', 'argmin'))}({draft.axis(x)})"
     axes = _reduced_axes(draft, x)
     if not x.is_float and draft.one_in(6):

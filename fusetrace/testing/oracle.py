@@ -46,10 +46,12 @@ class Oracle:
         return self.objection_to_values(jax.tree.leaves(results))
 
     def objection_to_values(self, leaves: Sequence[Any]) -> str | None:
-        """Like `objection`, for flattened results that have the right types."""
+        """Like `objection`, for flattened results that have the right types. Complex ones may come as pairs."""
         with left_to_xla(True):
             for number, (got, leaf) in enumerate(zip(_on_host(leaves), leaves, strict=True)):
-                if problem := self._judge(number, got, self._library_device(leaf)):
+                is_pairs = self._jitted[number].dtype.kind == "c" and got.dtype.kind != "c"
+                values = np.ascontiguousarray(got).view(self._jitted[number].dtype)[..., 0] if is_pairs else got
+                if problem := self._judge(number, values, self._library_device(leaf)):
                     return f"{self._names[number]} {problem}"
         return None
 
