@@ -231,10 +231,6 @@ def launch_through_xla(ordinals, has_compiler):
             assert twice(np.float32(5)) == 7
             assert list(variable(ctypes.c_long * 9, "launched")) == [48, 1, 1, 96, 1, 1, 0, xla.stream, 0]
 
-        chain = [(ADD_ONE, (1,), (3,)), (ADD_ONE, (3,), (2,)), (ADD_ONE, (0,), (4,))]
-        scalars = [jax.ShapeDtypeStruct((), np.float32)] * 3
-        assert bridge.launch_in_turn(chain, [np.float32(5), np.float32(20)], scalars, [], "auto") == [22, 21, 6]
-
         sized = dataclasses.replace(ADD_ONE, grid=(2**31 - 1, 2, 3), block=(4, 5, 6), shared_bytes=7, sizes=(2**40, -2))
         variable(ctypes.c_int, "size_count").value = 2
         assert apply(sized, np.float32(-(2**40)), in_place=True) == -2
@@ -253,7 +249,9 @@ def launch_through_xla(ordinals, has_compiler):
         with pytest.raises(Exception, match=r"(?i)stream|GPU"):
             twice(np.float32(5)).block_until_ready()
         with pytest.raises(Exception, match="a kernel that another process made"):
-            jax.ffi.ffi_call("fusetrace_cuda", scalars[0])(key=np.int64(1)).block_until_ready()
+            jax.ffi.ffi_call("fusetrace_cuda", jax.ShapeDtypeStruct((), np.float32))(
+                key=np.int64(1)
+            ).block_until_ready()
 
 
 @pytest.mark.parametrize(("ordinals", "has_compiler"), [((H100,), True), ((H100, A100), True), ((H100,), False)])

@@ -35,16 +35,6 @@ def test_a_launch_waits_for_xlas_kernel_and_the_next_waits_for_it():
     assert_follows_new_buffers(fn, lambda x: 2 * (x + (1 << 14) - 1) + 1, 1000)
 
 
-def test_the_launches_of_one_call_run_in_turn():
-    count = 3
-
-    def fn(x):
-        chain = [(DOUBLE, (n,), (n + 1,)) for n in range(count)]
-        return bridge.launch_in_turn(chain, [x], [jax.ShapeDtypeStruct(x.shape, x.dtype)] * count, [], "auto")[-1]
-
-    assert_follows_new_buffers(fn, lambda x: x * 2**count, 1000)
-
-
 def test_launches_that_share_a_cubin_keep_their_own_sizes_and_shared_memory():
     most = backends.target_for("auto").shared_bytes_per_block
     kernels = [dataclasses.replace(ADD_SIZE, sizes=(n,), shared_bytes=size) for n, size in ((5, most), (70, 16))]

@@ -338,19 +338,6 @@ def test_the_ir_loads_without_jax():
     assert subprocess.run([sys.executable, "-c", code], cwd=ft.__path__[0] + "/..", check=False).returncode == 0
 
 
-@pytest.mark.parametrize("has_matmul", [False, True])
-def test_launches_share_a_custom_call_only_around_library_calls(has_matmul, rng):
-    def fn(x, w):
-        x = x @ w if has_matmul else x
-        return x - x.mean(0), x.at[x.argmax(1)[:3]].add(1)
-
-    x, w = (jnp.asarray(rng.integers(-4, 5, shape), jnp.float32) for shape in ((1 << 16, 8), (8, 8)))
-    low = jit(fn).lower(x, w)
-    assert (low.as_text().count("custom_call @fusetrace") < len(low.kernels)) == has_matmul
-    for ours, theirs in zip(jit(fn)(x, w), fn(x, w), strict=True):
-        np.testing.assert_array_equal(ours, theirs)
-
-
 def test_a_target_that_no_gpu_could_be_is_refused():
     assert ft.Target.named("sm_80").cluster_size == 1
     for fields, words in [

@@ -1,14 +1,13 @@
 """Kernels as XLA custom calls.
 
-A call carries a hash of its kernels, by which the handler finds them. So an executable from JAX's persistent cache,
-made by another process, runs the right ones. Kernels are compiled and loaded while tracing, never while XLA runs.
+A call carries a hash of its kernel, by which the handler finds it. So an executable from JAX's persistent cache,
+made by another process, runs the right one. Kernels are compiled and loaded while tracing, never while XLA runs.
 """
 
 import atexit
 import threading
 import traceback
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
 
 import jax
 import numpy as np
@@ -22,15 +21,8 @@ from fusetrace.runtime.emulator.machine import EmulatedKernel
 from fusetrace.runtime.loading import load_all
 from fusetrace.runtime.source import without_comment_lines
 
-Positions = tuple[int, ...]
-Placed = tuple[Kernel, Positions, Positions]
-"""A kernel, and where its inputs and its outputs are among a call's operands and then its results."""
-_Loaded = tuple[Any, Positions, Positions]
-"""The same, with the kernel as its backend has loaded it."""
-
 _loaded: dict[int, CudaKernel | EmulatedKernel] = {}
-_runners: dict[int, Callable[[int], None]] = {}
-"""Neither is ever emptied, since XLA does not say when the last executable that uses a kernel is gone."""
+"""Never emptied, since XLA does not say when the last executable that uses a kernel is gone."""
 
 _EMULATED, _ON_A_STREAM, _CAPTURABLE = "fusetrace_emulator", "fusetrace_cuda", "fusetrace_cuda_capturable"
 """The custom calls' targets. XLA may capture calls of the last into its CUDA graphs."""
@@ -51,43 +43,23 @@ def launch(
     Each alias is (operand position, result position): that result starts as that operand, and is updated in place.
     A failure at run time arrives as JAX's runtime error, with a message that names the kernel.
     """
-    positions = tuple(range(len(operands) + len(result_types)))
-    placed = kernel, positions[: len(operands)], positions[len(operands) :]
-    return launch_in_turn([placed], operands, result_types, aliases, backend)
-
-
-def launch_in_turn(
-    kernels: Sequence[Placed],
-    operands: Sequence[jax.typing.ArrayLike],
-    result_types: Sequence[jax.ShapeDtypeStruct],
-    aliases: Sequence[tuple[int, int]],
-    backend: str,
-) -> list[jax.Array]:
-    """Like `launch`, for several kernels in one custom call. One may read the results of those before it."""
+    if kernel.buffer_count != len(operands) + len(result_types):
+        raise KernelError(
+            f"kernel {kernel.name} takes {kernel.buffer_count} buffers, "
+            f"and got {len(operands)} operands and {len(result_types)} results"
+        )
     resolved, gpus = _resolve(backend)
-    keyed = []
-    for kernel, inputs, outputs in kernels:
-        if kernel.buffer_count != len(inputs) + len(outputs):
-            raise KernelError(
-                f"kernel {kernel.name} takes {kernel.buffer_count} buffers, "
-                f"and got {len(inputs)} operands and {len(outputs)} results"
-            )
-        if not _is_loaded(key := _key(kernel, resolved), gpus):
-            _load(key, kernel, resolved, gpus)
-        keyed.append((key, inputs, outputs))
-    key = _hash((*keyed, len(operands)))
-    loaded: list[_Loaded] = [(_loaded[each], inputs, outputs) for each, inputs, outputs in keyed]
-    for ordinal in gpus:
-        shortcut.add(key, ordinal, [(each, inputs + outputs) for each, inputs, outputs in loaded])
-    if key not in _runners:
-        _runners[key] = _gpu_runner(loaded, len(operands)) if resolved == "cuda" else _emulator_runner(loaded)
+    if not _is_loaded(key := _key(kernel, resolved), gpus):
+        _load(key, kernel, resolved, gpus)
+    if isinstance(loaded := _loaded[key], CudaKernel):
+        for ordinal in gpus:
+            shortcut.add(key, ordinal, loaded)
     call = jax.ffi.ffi_call(
         _target_name(resolved), tuple(result_types), input_output_aliases=dict(aliases), vmap_method="sequential"
     )
     # The handler reads only the key. The bytes are for `cost_analysis`, and the name for people who read the HLO.
-    moved_bytes = np.int64(sum(kernel.bytes_read + kernel.bytes_written for kernel, _, _ in kernels))
-    name = ", ".join(kernel.name for kernel, _, _ in kernels)
-    return list(call(*operands, key=np.int64(key), moved_bytes=moved_bytes, name=name))
+    moved_bytes = np.int64(kernel.bytes_read + kernel.bytes_written)
+    return list(call(*operands, key=np.int64(key), moved_bytes=moved_bytes, name=kernel.name))
 
 
 def prepare(kernels: Iterable[Kernel], backend: str) -> None:
@@ -124,18 +96,14 @@ def _is_in_a_loop() -> bool:
 
 
 def _key(kernel: Kernel, backend: Backend) -> int:
-    """A hash of everything that decides what a launch does.
+    """A hash of everything that decides what a launch does, in the 63 bits that a custom call's attribute holds.
 
     It leaves out the comments, which quote the user's lines, so that moving those still hits JAX's persistent cache.
     """
     checked = backend == "emulator" and backends.checking()
     configuration = (kernel.grid, kernel.block, kernel.cluster, kernel.shared_bytes, kernel.buffer_count, kernel.sizes)
-    return _hash((backend, checked, kernel.name, without_comment_lines(kernel.source), configuration))
-
-
-def _hash(parts: Iterable[object]) -> int:
-    """63 bits, to fit a custom call's attribute."""
-    return int(cache.digest(parts)[:16], 16) >> 1
+    digest = cache.digest((backend, checked, kernel.name, without_comment_lines(kernel.source), configuration))
+    return int(digest[:16], 16) >> 1
 
 
 def _is_loaded(key: int, gpus: Sequence[int]) -> bool:
@@ -164,31 +132,14 @@ def _register(backend: Backend) -> None:
         atexit.register(_wait_for_cpu_devices)
 
 
-def _gpu_runner(kernels: Sequence[_Loaded], operand_count: int) -> Callable[[int], None]:
-    launches = [(kernel.launch, ffi.places(inputs + outputs, operand_count)) for kernel, inputs, outputs in kernels]
-
-    def run(frame: int) -> None:
-        stream = ffi.stream(frame)
-        for enqueue, places in launches:
-            enqueue(ffi.addresses(frame, places), stream)
-
-    return run
-
-
-def _emulator_runner(kernels: Sequence[_Loaded]) -> Callable[[int], None]:
-    def run(frame: int) -> None:
-        extents = ffi.extents(frame)
-        for kernel, inputs, outputs in kernels:
-            kernel.run([extents[position] for position in inputs], [extents[position] for position in outputs])
-
-    return run
-
-
 def _dispatch(frame: int) -> None:
-    runner = _runners.get(ffi.first_attribute(frame))
-    if runner is None:
+    kernel = _loaded.get(ffi.first_attribute(frame))
+    if kernel is None:
         raise KernelError("this executable uses a kernel that another process made; trace its function here first")
-    runner(frame)
+    if isinstance(kernel, CudaKernel):
+        kernel.launch(ffi.addresses(frame), ffi.stream(frame))
+    else:
+        kernel.run(*ffi.extents(frame))
 
 
 def _wait_for_cpu_devices() -> None:

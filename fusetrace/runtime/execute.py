@@ -1,7 +1,7 @@
 """Runs a plan on JAX arrays. Under a trace, this stages its launches and library calls."""
 
 import functools
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -12,8 +12,6 @@ from fusetrace.ir import interpreter
 from fusetrace.ir.control_flow import run_control_flow
 from fusetrace.ir.nodes import Call, ControlFlow, Gather, Graph, Input, Loop, Node, Uninitialised, scopes_of
 from fusetrace.ir.pairs import as_complex, as_pairs, complex_positions, is_complex
-from fusetrace.ir.program import Evaluate
-from fusetrace.ir.target import MIB
 from fusetrace.kernels.plan import Launch, Plan
 from fusetrace.runtime import bridge
 from fusetrace.runtime.complex_buffers import buffer_type, complex_results, wanted_as_complex
@@ -22,8 +20,6 @@ from fusetrace.runtime.readers import Readers
 _MOST_TRIPS_AT_A_TIME = 16
 _MOST_UNROLLED_STEPS = 80
 """XLA compiles each copy of a library call again."""
-_MOST_PER_CALL = 6
-_SMALL_RESULT_BYTES = 16 * MIB
 
 
 def execute(plan: Plan, args: Sequence[Any], backend: str, complex_outputs: Sequence[int] = ()) -> list[Any]:
@@ -39,25 +35,21 @@ def execute(plan: Plan, args: Sequence[Any], backend: str, complex_outputs: Sequ
 def _run(plan: Plan, backend: str, complex_outputs: Sequence[int], args: Sequence[Any]) -> list[Any]:
     graph, readers, as_complexes = plan.graph, Readers(), wanted_as_complex(plan, complex_outputs)
     values = {node_id: args[node.position] for node_id, node in enumerate(graph.nodes) if isinstance(node, Input)}
-    for call in custom_calls(plan):
-        if not isinstance(call, Evaluate):
-            inputs = [node_id for launch in call for node_id in launch.inputs]
-            outputs = [node_id for launch in call for node_id in launch.outputs]
-            updated = {
-                launch.inputs[operand]: launch.outputs[result] for launch in call for operand, result in launch.aliases
-            }
-            values |= readers.wait_before_updating(updated, inputs, values)
-            with _named([scope for each in call for scope in scopes_of(graph.nodes, each.outputs, each.inputs)]):
-                values |= _launch(call, graph, values, backend, as_complexes)
-            readers.record(inputs, outputs, updated)
-        elif call.node not in values:
-            node = graph[call.node]
-            with _named(scopes_of(graph.nodes, [call.node], node.operands)):
+    for step in plan.steps:
+        if isinstance(step, Launch):
+            updated = {step.inputs[operand]: step.outputs[result] for operand, result in step.aliases}
+            values |= readers.wait_before_updating(updated, step.inputs, values)
+            with _named(scopes_of(graph.nodes, step.outputs, step.inputs)):
+                values |= _launch(step, graph, values, backend, as_complexes)
+            readers.record(step.inputs, step.outputs, updated)
+        elif step.node not in values:
+            node = graph[step.node]
+            with _named(scopes_of(graph.nodes, [step.node], node.operands)):
                 if isinstance(node, ControlFlow):
-                    values[call.node] = _run_bodies(plan, call.node, values, backend, as_complexes)
+                    values[step.node] = _run_bodies(plan, step.node, values, backend, as_complexes)
                 else:
-                    values[call.node] = _evaluate(node, [values[operand] for operand in node.operands])
-            readers.record_evaluation(call.node, node)
+                    values[step.node] = _evaluate(node, [values[operand] for operand in node.operands])
+            readers.record_evaluation(step.node, node)
     results = (values[output] for output in graph.outputs)
     return [as_complex(value) if at in complex_outputs else as_pairs(value) for at, value in enumerate(results)]
 
@@ -104,70 +96,20 @@ def _named(scopes: Sequence[str]) -> AbstractContextManager[Any]:
     return jax.named_scope(";".join(dict.fromkeys(scopes))) if scopes else nullcontext()
 
 
-def custom_calls(plan: Plan) -> Iterator[tuple[Launch, ...] | Evaluate]:
-    """The steps, with the launches that share a custom call together.
-
-    Each call costs the host more than a launch does. That is hidden where XLA replays a CUDA graph, which it seldom
-    can around library calls, so only there do neighbours share one.
-    """
-    graph = plan.graph
-    has_library_calls = any(isinstance(node, Call) and node.role == "library" for node in graph.nodes)
-    pending: list[Launch] = []
-    for step in plan.steps:
-        if isinstance(step, Launch):
-            must_end = not (has_library_calls and _may_share([*pending, step], graph))
-        else:
-            node, made = graph[step.node], {output for launch in pending for output in launch.outputs}
-            must_end = (isinstance(node, Call) and node.role != "free") or not made.isdisjoint(node.operands)
-        if pending and must_end:
-            yield tuple(pending)
-            pending = []
-        if isinstance(step, Launch):
-            pending.append(step)
-        else:
-            yield step
-    if pending:
-        yield tuple(pending)
-
-
-def _may_share(launches: Sequence[Launch], graph: Graph) -> bool:
-    """All the buffers of a call are alive at once, so only one of its launches may have large results."""
-    large = sum(sum(graph[output].nbytes for output in launch.outputs) > _SMALL_RESULT_BYTES for launch in launches)
-    return len(launches) <= _MOST_PER_CALL and large <= 1 and not any(launch.aliases for launch in launches)
-
-
-def _place(launches: Sequence[Launch], made: Sequence[int]) -> tuple[Sequence[int], list[bridge.Placed]]:
-    """The nodes that a call takes as operands, and where each launch finds its buffers."""
-    read = dict.fromkeys(node_id for launch in launches for node_id in launch.inputs)
-    # A node that is updated in place may also be read, and each use needs its own position.
-    is_in_place = bool(launches[0].aliases)
-    given = launches[0].inputs if is_in_place else [node_id for node_id in read if node_id not in made]
-    position = {node_id: number for number, node_id in enumerate((*given, *made))}.__getitem__
-    placed = []
-    for launch in launches:
-        inputs = range(len(given)) if is_in_place else map(position, launch.inputs)
-        placed.append((launch.kernel, tuple(inputs), tuple(map(position, launch.outputs))))
-    return given, placed
-
-
 def _launch(
-    launches: Sequence[Launch], graph: Graph, values: Mapping[int, Any], backend: str, as_complexes: Container[int]
+    launch: Launch, graph: Graph, values: Mapping[int, Any], backend: str, as_complexes: Container[int]
 ) -> dict[int, jax.Array]:
     """One of several results is declared with an extra axis of extent 1, which costs nothing to remove.
 
     Otherwise a launch that makes all of a loop's carries becomes the root of the loop's body. XLA takes that root
     for a tuple, reads the launch's operands as the new carries, and concludes that the loop changes nothing.
     """
-    made = [output for launch in launches for output in launch.outputs]
-    aliases = launches[0].aliases
-    given, placed = _place(launches, made)
-
-    operands, outputs = [values[node_id] for node_id in given], [graph[node_id] for node_id in made]
-    updated = {result: operand for operand, result in aliases}
+    operands, outputs = [values[each] for each in launch.inputs], [graph[each] for each in launch.outputs]
+    updated = {result: operand for operand, result in launch.aliases}
     # A result that is updated in place must have the type that its operand has.
     declared = [
         buffer_type(graph[node_id], is_complex(operands[updated[at]]) if at in updated else node_id in as_complexes)
-        for at, node_id in enumerate(made)
+        for at, node_id in enumerate(launch.outputs)
     ]
     shapes = [shape for shape, _ in declared]
     # A buffer between two kernels may have 64-bit elements whatever the user's setting, and JAX would narrow it.
@@ -178,5 +120,6 @@ def _launch(
             if marked in updated:
                 operands[updated[marked]] = lax.reshape(operands[updated[marked]], shapes[marked])
         types = [jax.ShapeDtypeStruct(shape, dtype) for shape, (_, dtype) in zip(shapes, declared, strict=True)]
-        results = bridge.launch_in_turn(placed, operands, types, aliases, backend)
-        return {each: lax.reshape(x, shape) for each, x, (shape, _) in zip(made, results, declared, strict=True)}
+        results = bridge.launch(launch.kernel, operands, types, launch.aliases, backend)
+        unmarked = (lax.reshape(x, shape) for x, (shape, _) in zip(results, declared, strict=True))
+        return dict(zip(launch.outputs, unmarked, strict=True))

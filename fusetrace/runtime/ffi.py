@@ -10,7 +10,7 @@ import functools
 import math
 import re
 import traceback
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable
 from ctypes import CFUNCTYPE, POINTER, Structure, c_char_p, c_int, c_int64, c_size_t, c_uint32, c_void_p
 from pathlib import Path
 from typing import Any
@@ -19,9 +19,6 @@ import jax
 
 from fusetrace.errors import FusetraceError, KernelError, SetupError
 from fusetrace.runtime import interrupts
-
-Places = Sequence[tuple[int, int]]
-"""For each of some buffers, the words that lead from a call's frame to it."""
 
 _METADATA_EXTENSION = 1
 _COMMAND_BUFFER_COMPATIBLE = 1
@@ -113,7 +110,9 @@ def _word(*fields: Any) -> int:
 
 
 _EXTENSION, _API, _CONTEXT = _word(CallFrame.extension_start), _word(CallFrame.api), _word(CallFrame.ctx)
-_ARGS, _RETS = _word(CallFrame.args, _Buffers.buffers), _word(CallFrame.rets, _Buffers.buffers)
+_ARGS, _RETS = (
+    (_word(side, _Buffers.buffers), _word(side, _Buffers.size)) for side in (CallFrame.args, CallFrame.rets)
+)
 _ATTRIBUTES, _VALUE, _DATA = _word(CallFrame.attrs, _Attributes.attrs), _word(_Scalar.value), _word(_Buffer.data)
 _STREAM_ARGUMENTS_BYTES = ctypes.sizeof(_StreamArguments)
 
@@ -124,15 +123,11 @@ def first_attribute(frame: int) -> int:
     return _WORDS[_WORDS[scalar // 8 + _VALUE] // 8 - 1]
 
 
-def places(positions: Iterable[int], operand_count: int) -> Places:
-    """For `addresses`. The positions count a call's operands and then its results."""
-    return [(_ARGS, each - 1) if each < operand_count else (_RETS, each - operand_count - 1) for each in positions]
-
-
-def addresses(frame: int, wanted: Places) -> list[int]:
-    """Where some of a call's buffers are."""
+def addresses(frame: int) -> list[int]:
+    """Where each operand is, and then each result."""
     start = frame // 8
-    return [_WORDS[_WORDS[_WORDS[start + side] // 8 + word] // 8 + _DATA] for side, word in wanted]
+    sides = ((_WORDS[start + buffers] // 8 - 1, _WORDS[start + count]) for buffers, count in (_ARGS, _RETS))
+    return [_WORDS[buffer // 8 + _DATA] for first, count in sides for buffer in _WORDS[first : first + count]]
 
 
 def stream(frame: int) -> int:
@@ -148,10 +143,14 @@ def _stream_getter(api: int) -> Any:
     return _Api.from_address(api).stream_get
 
 
-def extents(frame: int) -> list[tuple[int, int]]:
-    """The address and the size in bytes of each operand, and then of each result."""
+def extents(frame: int) -> tuple[list[tuple[int, int]], list[tuple[int, int]]]:
+    """The address and the size in bytes of each operand, and of each result."""
     call = CallFrame.from_address(frame)
-    buffers = [pointer[0] for each in (call.args, call.rets) for pointer in each.buffers[: each.size]]
+    return _extents_of(call.args), _extents_of(call.rets)
+
+
+def _extents_of(side: _Buffers) -> list[tuple[int, int]]:
+    buffers = [pointer[0] for pointer in side.buffers[: side.size]]
     bits = (math.prod(buffer.dims[: buffer.rank]) * _dtype_bits()[buffer.dtype] for buffer in buffers)
     return [(buffer.data, (count + 7) // 8) for buffer, count in zip(buffers, bits, strict=True)]
 

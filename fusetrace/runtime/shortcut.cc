@@ -5,20 +5,14 @@
 
 namespace {
 
-struct Launch {
-  const char* name;
-  void* function;
-  struct { unsigned grid[3], block[3], shared_bytes; } configuration;
-  unsigned buffer_count, size_count;
-  const int64_t* positions;  // of its buffers, among the call's operands and then its results
-  const int64_t* sizes;
-};
-
 struct Call {
   uint64_t key;
   void* context;
-  unsigned launch_count;
-  const Launch* launches;
+  const char* name;
+  void* function;
+  struct { unsigned grid[3], block[3], shared_bytes; } configuration;
+  unsigned size_count;
+  const int64_t* sizes;
   const Call* next;  // in its bucket
 };
 
@@ -47,18 +41,19 @@ const Call* find(const XLA_FFI_CallFrame* frame) {
   return call;
 }
 
-int enqueue(const Launch& launch, const XLA_FFI_CallFrame* frame, void* stream) {
-  int64_t words[launch.buffer_count + launch.size_count];
-  for (unsigned i = 0; i < launch.buffer_count; ++i) {
-    const int64_t position = launch.positions[i], operand_count = frame->args.size;
-    const void* buffer =
-        position < operand_count ? frame->args.args[position] : frame->rets.rets[position - operand_count];
-    words[i] = reinterpret_cast<int64_t>(static_cast<const XLA_FFI_Buffer*>(buffer)->data);
-  }
-  for (unsigned i = 0; i < launch.size_count; ++i) words[launch.buffer_count + i] = launch.sizes[i];
+int64_t address_of(const void* buffer) {
+  return reinterpret_cast<int64_t>(static_cast<const XLA_FFI_Buffer*>(buffer)->data);
+}
+
+int enqueue(const Call& call, const XLA_FFI_CallFrame* frame, void* stream) {
+  int64_t words[frame->args.size + frame->rets.size + call.size_count];
+  int64_t* word = words;
+  for (int64_t i = 0; i < frame->args.size; ++i) *word++ = address_of(frame->args.args[i]);
+  for (int64_t i = 0; i < frame->rets.size; ++i) *word++ = address_of(frame->rets.rets[i]);
+  for (unsigned i = 0; i < call.size_count; ++i) *word++ = call.sizes[i];
   void* parameters[] = {words};
-  const auto& [grid, block, shared_bytes] = launch.configuration;
-  return links.launch_kernel(launch.function, grid[0], grid[1], grid[2], block[0], block[1], block[2], shared_bytes,
+  const auto& [grid, block, shared_bytes] = call.configuration;
+  return links.launch_kernel(call.function, grid[0], grid[1], grid[2], block[0], block[1], block[2], shared_bytes,
                              stream, parameters, nullptr);
 }
 
@@ -67,10 +62,7 @@ XLA_FFI_Error* handle(XLA_FFI_CallFrame* frame, XLA_FFI_Handler* in_python) {
   if (!call) return in_python(frame);
   XLA_FFI_Stream_Get_Args query = {XLA_FFI_Stream_Get_Args_STRUCT_SIZE, nullptr, frame->ctx, nullptr};
   if (XLA_FFI_Error* error = frame->api->XLA_FFI_Stream_Get(&query)) return error;
-  for (unsigned i = 0; i < call->launch_count; ++i) {
-    const Launch& launch = call->launches[i];
-    if (int status = enqueue(launch, frame, query.stream)) return links.report_failure(frame, launch.name, status);
-  }
+  if (int status = enqueue(*call, frame, query.stream)) return links.report_failure(frame, call->name, status);
   return nullptr;
 }
 

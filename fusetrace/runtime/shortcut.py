@@ -7,7 +7,6 @@ import ctypes
 import functools
 import os
 import threading
-from collections.abc import Sequence
 from ctypes import POINTER, Structure, c_char_p, c_int, c_int64, c_uint, c_uint64, c_void_p
 from pathlib import Path
 from typing import Any
@@ -21,24 +20,15 @@ _SOURCE = Path(__file__).with_suffix(".cc")
 _FLAGS = (*gxx.SHARED_OBJECT_FLAGS, "-O1", "-nostdlib", "-fno-stack-protector")
 
 
-class _Launch(Structure):
-    _fields_ = (
-        ("name", c_char_p),
-        ("function", c_void_p),
-        ("configuration", c_uint * 7),
-        ("buffer_count", c_uint),
-        ("size_count", c_uint),
-        ("positions", POINTER(c_int64)),
-        ("sizes", POINTER(c_int64)),
-    )
-
-
 class _Call(Structure):
     _fields_ = (
         ("key", c_uint64),
         ("context", c_void_p),
-        ("launch_count", c_uint),
-        ("launches", POINTER(_Launch)),
+        ("name", c_char_p),
+        ("function", c_void_p),
+        ("configuration", c_uint * 7),
+        ("size_count", c_uint),
+        ("sizes", POINTER(c_int64)),
         ("next", c_void_p),
     )
 
@@ -74,28 +64,23 @@ def in_front_of(in_python: Any, capturable_in_python: Any) -> tuple[Any, Any]:
     return library.fusetrace_handle, library.fusetrace_handle_capturable
 
 
-def add(key: int, ordinal: int, kernels: Sequence[tuple[driver.CudaKernel, Sequence[int]]]) -> None:
-    """Take over one GPU's calls with this key. Each kernel comes with the positions of its buffers in such a call."""
+def add(key: int, ordinal: int, kernel: driver.CudaKernel) -> None:
+    """Take over one GPU's calls with this key."""
     if (library := _library()) is None:
         return
     context = int(driver.primary_context(ordinal))
     with _adding_lock:
         if (key, ordinal) not in _calls:
-            launches = [_launch(kernel, context, positions) for kernel, positions in kernels]
-            call = _calls[key, ordinal] = _Call(key, context, len(launches), (_Launch * len(launches))(*launches))
+            call = _calls[key, ordinal] = _Call(
+                key=key,
+                context=context,
+                name=kernel.name.encode(),
+                function=int(kernel.functions[context]),
+                configuration=kernel.configuration,
+                size_count=len(kernel.sizes),
+                sizes=(c_int64 * len(kernel.sizes))(*kernel.sizes),
+            )
             library.fusetrace_add(ctypes.byref(call))
-
-
-def _launch(kernel: driver.CudaKernel, context: int, positions: Sequence[int]) -> _Launch:
-    return _Launch(
-        name=kernel.name.encode(),
-        function=int(kernel.functions[context]),
-        configuration=kernel.configuration,
-        buffer_count=len(positions),
-        size_count=len(kernel.sizes),
-        positions=(c_int64 * len(positions))(*positions),
-        sizes=(c_int64 * len(kernel.sizes))(*kernel.sizes),
-    )
 
 
 def _report_failure(frame: int, name: bytes, status: int) -> None:
