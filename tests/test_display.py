@@ -274,7 +274,7 @@ def test_a_big_program_stays_small_and_any_part_can_be_asked_for(tmp_path):
         return x
 
     low = ft.jit(layers).lower(f32(64, 64), f32(64, 64))
-    assert len(low.stages["trace"].nodes) > 900 and len(low.kernels) == 150
+    assert len(low.stages["trace"].nodes) > 700 and len(low.kernels) == 150
     for thing in (low, *map(show, low.stages.values())):
         assert len(thing._repr_html_()) < 200_000
         assert all(len(list(svg.iter("g"))) <= 100 for svg in tree_of(thing).iter("svg"))

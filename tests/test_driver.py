@@ -295,8 +295,8 @@ def test_xla_captures_only_the_launches_of_loops(fake_driver, has_compiler):
 
 def launch_calls_whose_keys_collide():
     kernels = [dataclasses.replace(ADD_ONE, grid=(blocks, 1, 1)) for blocks in (1, 2, 3)]
-    digest = bridge._hash
-    with xla_as_on((H100,)), mock.patch.object(bridge, "_hash", lambda parts: digest(parts) >> 32 << 32):
+    key_of = bridge._key
+    with xla_as_on((H100,)), mock.patch.object(bridge, "_key", lambda *parts: key_of(*parts) >> 32 << 32):
         for kernel in kernels * 2:
             with mock.patch.object(ffi, "addresses", None):
                 assert apply(kernel, np.float32(1)) == 2

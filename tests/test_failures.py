@@ -16,7 +16,7 @@ from fusetrace.passes import domain
 from fusetrace.passes.simplify import algebra
 from fusetrace.tracer import importer
 
-X = np.random.default_rng(0).standard_normal((8, 8), dtype=np.float32)
+X = np.random.default_rng(0).standard_normal((128, 128), dtype=np.float32)
 
 
 def model(x):

@@ -288,7 +288,7 @@ def test_lower_takes_shapes_and_compiles_nothing(monkeypatch):
     low = jit(lambda x, w: jnp.tanh(x.T @ w)).lower(*[jax.ShapeDtypeStruct((64, 32), np.float32)] * 2, target="sm_80")
     assert low.target.arch == "sm_80"
     assert {"trace", "segment", "domain", "broadcast", "contiguity", "index"} <= set(low.stages)
-    assert (low.library_calls, low.delegated, low.fallbacks) == (["dot_general"], ["transpose"], [])
+    assert (low.library_calls, low.delegated, low.fallbacks) == (["dot_general"], [], [])
     (kernel,) = low.kernels
     assert isinstance(kernel, ft.Kernel)
     assert kernel.bytes_read == kernel.bytes_written == 32 * 32 * 4

@@ -165,7 +165,7 @@ def test_a_donated_cache_is_updated_in_place(step, rng):
     x, position = rng.standard_normal((BATCH, HEADS, HEAD_WIDTH), np.float32), np.int32(100)
 
     lowered = ft.jit(step, donate_argnums=0, fallback="error").lower(cache, x, position)
-    assert sum(kernel.bytes_read + kernel.bytes_written for kernel in lowered.kernels) < cache[0].nbytes
+    assert sum(kernel.bytes_written for kernel in lowered.kernels) < cache[0].nbytes / 4
     compiled = lowered.compile()
     copied = re.findall(r"f32\[([\d,]+)\]\S* (?:copy|transpose)\(", compiled.as_text())
     assert math.prod(shape) not in [math.prod(map(int, extents.split(","))) for extents in copied]

@@ -8,7 +8,7 @@ import pytest
 
 import fusetrace as ft
 
-X = jnp.ones((8, 8))
+X = jnp.ones((128, 128))
 
 
 def op_names(low, instruction):

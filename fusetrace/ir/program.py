@@ -37,7 +37,7 @@ class Segment(Generic[WorkT]):
     boundaries: tuple[str, ...] = ()
     """Why it was not fused with its neighbours."""
     overwrites: tuple[tuple[int, int], ...] = ()
-    """(output, carry): the output is that carry's next value, and is written over it."""
+    """(output, node): the output is written over that node, which nothing reads afterwards."""
 
     def __str__(self) -> str:
         inputs, outputs = (", ".join(f"%{node}" for node in nodes) for nodes in (self.inputs, self.outputs))

@@ -62,7 +62,7 @@ def _targets(graph: Graph, segments: Sequence[Segment[Routine]]) -> dict[int, in
     """For each output that is made in place, the node whose buffer it takes."""
     outputs = (output for segment in segments for output in segment.outputs)
     scatters = {output: graph[output].operands[0] for output in outputs if isinstance(graph[output], Scatter)}
-    return scatters | {output: carry for segment in segments for output, carry in segment.overwrites}
+    return scatters | {output: old for segment in segments for output, old in segment.overwrites}
 
 
 def _launch(segments: Sequence[Segment[Routine]], targets: Mapping[int, int], kernel: Kernel) -> Launch:

@@ -23,7 +23,7 @@ from fusetrace.passes.contiguity import analyse_contiguity
 from fusetrace.passes.contractions import place_contractions
 from fusetrace.passes.control_flow.optimise import optimise_control_flow
 from fusetrace.passes.domain import find_domain
-from fusetrace.passes.in_place import overwrite_carries
+from fusetrace.passes.in_place import overwrite_dead_arrays
 from fusetrace.passes.index import derive_indices
 from fusetrace.passes.manager import Pass, blaming, run_passes, verify_is_graph
 from fusetrace.passes.reductions import merge_reductions
@@ -88,7 +88,7 @@ PIPELINE = (
     _on_each_segment("contiguity", lambda broadcast, _: analyse_contiguity(broadcast), checks.verify_contiguity),
     _on_each_segment("schedule", choose_schedule, checks.verify_schedule),
     Pass("bundle", bundle_launches, _verify_bundles),
-    Pass("in_place", overwrite_carries, _verify_bundles),
+    Pass("in_place", overwrite_dead_arrays, _verify_bundles),
     _on_each_segment("index", lambda scheduled, _: derive_indices(scheduled), checks.verify_indices),
     _on_each_segment("lower", lower, _verify_routine),
     Pass("emit", emit, _verify_plan),

@@ -98,6 +98,8 @@ class Writer:
 
     def _equation(self, eqn: Any, operands: list[str]) -> Sequence[Any]:
         name = eqn.primitive.name
+        if name == "remat2":
+            return self._checkpoint(eqn, operands)
         if name in TRANSPARENT_RULES and name not in _CHANGE_THE_TYPE and not (name == "pvary" and self._in_shard_map):
             try:
                 results = TRANSPARENT_RULES[name](cast(Any, None), Equation(cast(Any, self), eqn, cast(Any, operands)))
@@ -157,6 +159,13 @@ class Writer:
                 "body_jaxpr": self._traced(params["body_jaxpr"], operands[test_end:]),
             }
         return {}
+
+    def _checkpoint(self, eqn: Any, operands: list[str]) -> Sequence[Any]:
+        avals = [atom.aval for atom in eqn.invars]
+        if eqn.params["differentiated"] and operands and all(map(holds_numbers, avals)):
+            barrier = f"{self._helper(helpers.checkpoint_barrier)}({_listed(operands)}, {eqn.params['prevent_cse']})"
+            operands = self._assign(avals, barrier, is_list=True)
+        return self.inline(eqn.params["jaxpr"], operands)
 
     def _scan(self, eqn: Any, operands: list[str]) -> str:
         fixed, carried = compat.scan_counts(eqn)

@@ -17,6 +17,14 @@ def scan(body: Any, fixed: list[Any], carry: list[Any], rows: list[Any], **optio
     return [*carry, *stacked]
 
 
+def checkpoint_barrier(operands: list[Any], prevent_cse: Any) -> Any:
+    """What stands before the forward pass that `jax.checkpoint` runs again."""
+    from jax.extend.core import primitives
+
+    identity = jax.make_jaxpr(lambda *values: values)(*operands).jaxpr
+    return primitives.remat_p.bind(*operands, jaxpr=identity, prevent_cse=prevent_cse, differentiated=True, policy=None)
+
+
 def mesh(shape: tuple[int, ...], names: tuple[Any, ...]) -> Any:
     count = int(np.prod(shape))
     devices = jax.devices() if jax.device_count() >= count else jax.devices("cpu")
