@@ -73,6 +73,16 @@ def test_a_carry_that_is_read_at_other_places_is_not_overwritten(extent, rng):
     check(lambda n, *state: lax.fori_loop(0, n, step, state), 3, *args)
 
 
+def test_a_carry_is_overwritten_a_vector_at_a_time(rng):
+    def fn(carry, xs):
+        return lax.scan(lambda carry, x: (carry + x, None), carry, xs)[0]
+
+    args = whole_numbers(rng, 1 << 18), whole_numbers(rng, 2, 1 << 18)
+    plan = body_plan(ft.jit(fn).lower(*args))
+    assert plan.steps[-1].aliases and "store<4>" in plan.steps[-1].kernel.source
+    check(fn, *args, exact=True)
+
+
 def test_cheap_invariants_sink_and_dear_ones_rise():
     def loss(scales, x):
         def layer(x, s):

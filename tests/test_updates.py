@@ -9,6 +9,7 @@ from jax import lax
 
 import fusetrace as ft
 from fusetrace.ir.nodes import Scatter
+from fusetrace.passes import in_place
 from fusetrace.testing import check
 
 
@@ -116,3 +117,16 @@ def test_the_gradient_of_setting_rows_numbers_only_the_rows(rng):
     # Of rows that collide, exactly one gets the gradient, and all of it.
     gradient = np.asarray(ft.jit(jax.grad(loss))(rows, np.full(10, 3, np.int32), weights))
     assert gradient.any(1).sum() == 1 and (gradient.sum(0) == weights[3]).all()
+
+
+def test_a_large_result_takes_the_memory_of_a_gradient(rng, monkeypatch):
+    def step(table, ids):
+        gradient = jax.grad(lambda table: (table[ids] ** 2).sum())(table)
+        return table - gradient, 2 * gradient
+
+    monkeypatch.setattr(in_place, "_LEAST_BYTES_WORTH_SHARING", 1 << 16)
+    table, ids = rng.integers(-4, 5, (1024, 64)).astype(np.float32), rng.integers(0, 1024, 50, np.int32)
+    low = ft.jit(step).lower(table, ids)
+    assert low.stages["emit"].steps[-1].aliases
+    assert low.compile().memory_analysis().temp_size_in_bytes < table.nbytes / 4
+    check(step, table, ids, exact=True)

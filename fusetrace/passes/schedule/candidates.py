@@ -253,7 +253,9 @@ class _Tiler:
             return
         used = math.prod(tiling.thread for tiling in chosen)
         elements = math.prod(tiling.rep * tiling.lane for tiling in chosen)
-        reps = (1, 2, 4) if elements <= 16 and group == self.main + 1 else (1,)
+        reps: tuple[int, ...] = (1, 2, 4) if elements <= 16 and group == self.main + 1 else (1,)
+        if len(reps) > 1 and elements <= 8 and group + 1 < len(self.setting.groups):
+            reps += (8,)  # These rows share what varies only along the groups outside them.
         for tiling in dict.fromkeys(self._shares(group, used, reps)):
             yield from self._fill((*chosen, tiling))
 

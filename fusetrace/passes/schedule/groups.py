@@ -1,5 +1,6 @@
 """Ways to group a section's axes into tilings, and the vector that each group wants."""
 
+import math
 from collections.abc import Iterator
 
 from fusetrace.ir.index import Var
@@ -11,6 +12,7 @@ from fusetrace.passes.schedule.model import held_axes
 SHORT_RUN = 128
 """In elements."""
 _FEW_PASSES = 4
+_MANY_ROWS = 64
 _L1_BYTES = 1 << 16
 _HEAVY_SHARE = 5
 """An access is heavy if it moves at least this fraction (1/n) of what the largest does."""
@@ -30,6 +32,7 @@ def groupings(contiguity: Contiguity) -> Iterator[Groups]:
             yield reordered
         if (reordered := _pairs_by_rows(contiguity, groups)) != groups:
             yield reordered
+        yield from _sharing_a_factor(contiguity, groups)
     yield from _with_neighbours_inside(contiguity)
 
 
@@ -87,6 +90,20 @@ def _pairs_by_rows(contiguity: Contiguity, groups: Groups) -> Groups:
     if not is_all_pairs(contiguity) or not held or folded == held:
         return groups
     return tuple(sorted(groups, key=lambda group: (group[0] not in held, group[0] not in folded)))
+
+
+def _sharing_a_factor(contiguity: Contiguity, groups: Groups) -> Iterator[Groups]:
+    """A batch of matrix-vector products: a thread takes rows of one matrix, and so loads that one's vector once."""
+    folded = {axis for _, fold in contiguity.section.of_kind(Folded) for axis in fold.axes}
+    if len(groups) != 2 or folded != set(groups[0]):
+        return
+    for walk in contiguity.walks:
+        varies = contiguity.broadcast.varies[walk.value]
+        ignored = tuple(axis for axis in groups[1] if axis not in varies)
+        is_shared = math.prod(axis.extent for axis in ignored) >= _MANY_ROWS
+        if groups[0][-1] in varies and is_shared and len(ignored) < len(groups[1]):
+            yield groups[0], ignored, tuple(axis for axis in groups[1] if axis in varies)
+            return
 
 
 def _with_neighbours_inside(contiguity: Contiguity) -> Iterator[Groups]:
