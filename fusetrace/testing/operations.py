@@ -37,6 +37,11 @@ def _reduced_axes(draft: Draft, x: Value) -> tuple[int, ...]:
     return axes
 
 
+def _as_factors(x: Value) -> str:
+    """Large factors could overflow before they meet a zero in one order, and not in another."""
+    return f"jnp.clip({x}, -99, 99)" if x.dtype in ("bfloat16", "float32", "float64") else x.name
+
+
 def _resized(shape: tuple[int, ...], axis: int, extent: int) -> tuple[int, ...]:
     return (*shape[:axis], extent, *shape[axis + 1 :])
 
@@ -227,7 +232,8 @@ def reduce(draft: Draft, x: Value) -> str:
     ]
     if not (x.is_float or x.is_complex) or math.prod(x.shape[axis] for axis in axes) <= _LONGEST_PRODUCT:
         names.append("prod")
-    return f"{x}.{draft.rng.choice(names)}({axes}{', keepdims=True' * draft.one_in(2)})"
+    name = draft.rng.choice(names)
+    return f"{_as_factors(x) if name == 'prod' else x}.{name}({axes}{', keepdims=True' * draft.one_in(2)})"
 
 
 @weight(8)
@@ -243,7 +249,8 @@ def cumulate(draft: Draft, x: Value) -> str:
         names.append("cumlogsumexp")
     if not (x.is_float or x.is_complex) or x.shape[axis] <= _LONGEST_PRODUCT:
         names.append("cumprod")
-    return f"lax.{draft.rng.choice(names)}({x}, {axis}{', reverse=True' * draft.one_in(3)})"
+    name = draft.rng.choice(names)
+    return f"lax.{name}({_as_factors(x) if name == 'cumprod' else x}, {axis}{', reverse=True' * draft.one_in(3)})"
 
 
 @weight(1)
