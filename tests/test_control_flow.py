@@ -116,7 +116,7 @@ def test_dead_and_constant_carries_go():
         (9, lambda i: i > 0, -2, 5),
         (9, lambda i: i >= 1, -2, 5),
         (1, lambda i: i != 7, 2, 3),
-        (2**31 - 8, lambda i: i > 0, 3, None),
+        (2**31 - 80, lambda i: i > 0, 3, None),
     ],
 )
 def test_a_while_loop_that_counts_needs_no_wait(first, goes_on, step, trips):
@@ -125,6 +125,23 @@ def test_a_while_loop_that_counts_needs_no_wait(first, goes_on, step, trips):
 
     assert [loop.trips for loop in loops(lower(fn, (3,)))] == [trips]
     check(fn, np.float32([1, 2, 3]), exact=True)
+
+
+@pytest.mark.parametrize("skips", [False, True])
+@pytest.mark.parametrize("width", [0, 40])
+def test_the_stages_of_a_step_are_written_out(skips, width, rng):
+    def fn(y, skips, weights):
+        def stage(state):
+            count, number, slopes = state
+            slope = y + slopes.sum(0) % 5 - number
+            return count + 1, number + 1, slopes.at[number].set(slope @ weights % 3 if width else slope)
+
+        first = 0, jnp.where(skips, 1, 0), jnp.ones((5, *y.shape))
+        return lax.while_loop(lambda state: (state[0] < 7) & (state[1] < 5), stage, first)
+
+    args = whole_numbers(rng, 48, 40), np.bool_(skips), whole_numbers(rng, 40, 40)
+    assert not loops(ft.jit(fn).lower(*args))
+    check(fn, *args, exact=True)
 
 
 def test_the_selects_of_a_batched_while_loop_are_ours():

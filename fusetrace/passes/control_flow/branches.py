@@ -1,10 +1,11 @@
 """Branches that are cheaper as selects, and the operands and results that the others really need."""
 
+import math
 from dataclasses import replace
 
 from fusetrace.ir.builder import Builder
 from fusetrace.ir.dtypes import BOOL
-from fusetrace.ir.nodes import Branch, Call, Constant, Contract, Fold, Input, Iota, Map, Scatter, View
+from fusetrace.ir.nodes import Branch, Call, Constant, Contract, Fold, Input, Iota, Map, Scatter, View, loop_extents
 from fusetrace.ir.ops import OPS
 from fusetrace.ir.target import WARP, Target
 from fusetrace.passes.control_flow.invariants import with_cheap_operands_inside
@@ -19,12 +20,19 @@ _KERNEL_US = 2.0
 def as_selects(builder: Builder, branch: Branch, target: Target) -> list[int] | None:
     """The results as selects between those of all the bodies, if running them all costs less than waiting."""
     nodes = [node for body in branch.bodies for node in body.nodes if not isinstance(node, Constant | Iota | View)]
-    if any(isinstance(node, Call | Contract) for node in nodes):
+    if any(isinstance(node, Call) for node in nodes):
         return None
     results = [branch.bodies[0][output] for output in branch.bodies[0].outputs]
     moved = sum(node.nbytes for node in (*results, *nodes) if not isinstance(node, Map) or node in results)
     instructions = sum(node.size * OPS[node.op].cost for node in nodes if isinstance(node, Map))
-    time = moved / target.bytes_per_us + _KERNEL_US * sum(isinstance(node, Fold | Scatter) for node in nodes)
+    for body in branch.bodies:
+        for node in body.nodes:
+            if isinstance(node, Contract):
+                operands = [body[each] for each in node.operands]
+                instructions += math.prod(loop_extents(node, operands))
+                moved += sum(each.nbytes for each in operands)
+    kernels = sum(isinstance(node, Contract | Fold | Scatter) for node in nodes)
+    time = moved / target.bytes_per_us + _KERNEL_US * kernels
     if time + instructions / (_INSTRUCTIONS_PER_CYCLE * target.sm_count * target.cycles_per_us) > _WAIT_US:
         return None
     index, *arguments = branch.operands

@@ -15,6 +15,7 @@ from fusetrace.passes.control_flow.branches import as_selects, narrowed_branch
 from fusetrace.passes.control_flow.carries import counted_trips, without_needless_carries
 from fusetrace.passes.control_flow.checkpoints import narrow_checkpoints
 from fusetrace.passes.control_flow.invariants import place_invariants
+from fusetrace.passes.control_flow.short_loops import Courses, possible_courses, trips_as_graph
 from fusetrace.passes.simplify import rewrite, simplify
 
 
@@ -60,7 +61,29 @@ def _add_tidy_loop(builder: Builder, loop: Loop, wanted: Collection[int], target
     loop = place_invariants(builder, loop)
     if loop.trips is None and (trips := counted_trips(builder, loop)) is not None:
         return _add_loop(builder, replace(loop, trips=trips), wanted, target)
+    if loop.trips is None and (courses := possible_courses(builder, loop)):
+        return _add_written_out(builder, loop, courses, target)
     return sum_after_loop(builder, loop)
+
+
+def _add_written_out(builder: Builder, loop: Loop, courses: Courses, target: Target) -> Mapping[int, int]:
+    """The courses end together, so that they mostly share their counters. A branch runs the longer's first trips."""
+    longer, shorter, values = courses.longer, courses.shorter, list(loop.operands)
+    optional, carries = len(longer) - len(shorter), range(loop.carry_count)
+    if courses.predicate is None:
+        return dict(enumerate(builder.splice(trips_as_graph(loop, longer[:-1]), values)))
+    if optional:
+        skipped, taken = trips_as_graph(loop, []), trips_as_graph(loop, longer[:optional])
+        branch = Branch(
+            shape=(), dtype=loop.dtype, operands=(courses.predicate, *values), primitive="cond", role=loop.role,
+            params="", serial=loop.serial, bind=loop.bind, source=loop.source,
+            bodies=(skipped, taken) if courses.longer_if else (taken, skipped),
+        )  # fmt: skip
+        values[: len(carries)] = map(_add_branch(builder, branch, carries, target).__getitem__, carries)
+    for first, second in zip(longer[optional:-1], shorter, strict=False):
+        shared = {position: builder.add(value) for position, value in first.items() if value == second[position]}
+        values[: len(carries)] = builder.splice(loop.body, [shared.get(*each) for each in enumerate(values)])
+    return dict(enumerate(values))
 
 
 def _add_branch(builder: Builder, branch: Branch, wanted: Collection[int], target: Target) -> Mapping[int, int]:
