@@ -27,8 +27,8 @@ REST_SECONDS = 0.02
 TURNS = 3
 """How often the compilers take turns at the wall clock, and how often a whole program is profiled."""
 KEPT_KERNELS = 40
-MODEL_GRADIENT_TOLERANCE = 0.5
-"""In bfloat16, JAX's own jitted and op-by-op gradients of these deep models differ by up to a quarter."""
+NOISE_MARGIN = 2
+"""How many times as far from XLA's a model's gradient may be as XLA's own moves when the weights are rounded anew."""
 
 Calls = Mapping[str, Callable[[], Any]]
 
@@ -108,26 +108,39 @@ def _check_first_calls(name: str, calls: Calls, contest: Contest) -> None:
         contest.figures[by]["first_call_s"] += time.perf_counter() - start
     ours, theirs = results["fusetrace"], results["xla"]
     if name in MODEL_SPEEDUPS:
-        wrong, distance = _model_disagreement(ours, theirs, contest.tolerance)
+        wrong, distance = _model_disagreement(ours, theirs, _with_noisy_weights(contest), contest.tolerance)
     else:
         wrong, distance = program_disagreement(ours, theirs, contest.tolerance)
     contest.figures["fusetrace"] |= {"wrong": wrong, "distance": distance}
 
 
-def _model_disagreement(ours: Any, theirs: Any, tolerance: float) -> tuple[str | None, float]:
-    """Compares the loss, and all gradients as one vector. A first Adam step is their sign, so it is mostly noise."""
+def _with_noisy_weights(contest: Contest) -> Any:
+    """XLA's step, with each weight moved by less than bfloat16 resolves."""
+    params, *others = contest.args
+    rng = np.random.default_rng(0)
+    noisy = jax.tree.map(lambda w: (np.asarray(w) * (1 + 2**-9 * rng.uniform(-1, 1, w.shape))).astype(w.dtype), params)
+    return contest.compiled["xla"](noisy, *others)
+
+
+def _model_disagreement(ours: Any, theirs: Any, noisy: Any, tolerance: float) -> tuple[str | None, float]:
+    """Compares the loss and each gradient. A first Adam step is their sign, so it is mostly noise.
+
+    An untrained ResNet amplifies rounding errors until its first layers' gradients have no digit left in bfloat16.
+    """
     import optax
 
-    def gradients(result: Any) -> list[np.ndarray]:
-        return [np.asarray(leaf) for leaf in jax.tree.leaves(optax.tree_utils.tree_get(result[1], "mu"))]
+    def gradients(result: Any) -> dict[str, np.ndarray]:
+        leaves = jax.tree.leaves_with_path(optax.tree_utils.tree_get(result[1], "mu"))
+        return {jax.tree_util.keystr(path): np.asarray(leaf) for path, leaf in leaves}
 
     wrong, _ = program_disagreement(ours[2], theirs[2], tolerance)
-    pairs = list(zip(gradients(ours), gradients(theirs), strict=True))
-    gap = math.hypot(*(np.linalg.norm(got - wanted) for got, wanted in pairs))
-    distance = gap / math.hypot(*(np.linalg.norm(wanted) for _, wanted in pairs))
-    if not distance <= MODEL_GRADIENT_TOLERANCE:
-        wrong = f"the gradients are {distance:.2g} away from XLA's in relative L2"
-    return wrong, distance
+    got, wanted, moved = map(gradients, (ours, theirs, noisy))
+    norms = {name: float(np.linalg.norm(each)) for name, each in wanted.items()}
+    gaps = {name: float(np.linalg.norm(got[name] - each)) for name, each in wanted.items()}
+    for name, gap in gaps.items():
+        if not gap <= tolerance * norms[name] + NOISE_MARGIN * np.linalg.norm(moved[name] - wanted[name]):
+            wrong = f"the gradient of {name} is {gap:.2g} away from XLA's, whose norm is {norms[name]:.2g}"
+    return wrong, math.hypot(*gaps.values()) / math.hypot(*norms.values())
 
 
 def _wall_times(calls: Calls, repeats: int) -> dict[str, float]:

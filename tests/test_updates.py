@@ -119,6 +119,17 @@ def test_the_gradient_of_setting_rows_numbers_only_the_rows(rng):
     assert gradient.any(1).sum() == 1 and (gradient.sum(0) == weights[3]).all()
 
 
+def test_a_normalisation_is_written_over_a_product(rng, monkeypatch):
+    def fn(queries, keys):
+        scores = jnp.einsum("bhtd,bhsd->bhts", queries, keys)
+        return scores - scores.max(-1, keepdims=True), (scores > 0) - scores.sum(-1, keepdims=True)
+
+    monkeypatch.setattr(in_place, "_LEAST_BYTES_WORTH_SHARING", 1 << 16)
+    args = [rng.integers(-4, 5, (2, 3, 64, 32)).astype(np.float32) for _ in range(2)]
+    assert len(ft.jit(fn).lower(*args).stages["emit"].steps[-1].aliases) == 1
+    check(fn, *args, exact=True)
+
+
 def test_a_large_result_takes_the_memory_of_a_gradient(rng, monkeypatch):
     def step(table, ids):
         gradient = jax.grad(lambda table: (table[ids] ** 2).sum())(table)

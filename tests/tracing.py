@@ -6,7 +6,7 @@ import numpy as np
 
 from fusetrace.compat import open_jaxpr
 from fusetrace.ir.interpreter import interpret
-from fusetrace.ir.nodes import Call
+from fusetrace.ir.nodes import Call, ControlFlow
 from fusetrace.ir.verifier import verify
 from fusetrace.testing.oracle import Oracle
 from fusetrace.tracer import import_jaxpr
@@ -42,8 +42,8 @@ def calls(graph, role):
     found = []
     for call in nodes(graph, Call):
         found += [call.primitive] * (call.role == role)
-        for body in call.bind.bodies:
-            found += calls(import_jaxpr(body), role)
+        for body in call.bodies if isinstance(call, ControlFlow) else map(import_jaxpr, call.bind.bodies):
+            found += calls(body, role)
     return found
 
 

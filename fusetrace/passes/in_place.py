@@ -1,62 +1,80 @@
 """Write results over arrays that are no longer needed.
 
-A loop's next carries go over the present ones, so that no trip ends with copies. A large result of the program goes
-over a temporary, which then needs no memory of its own.
+A loop's next carries go over the present ones, so that no trip ends with copies. Any other large result goes
+over a temporary, and then needs no memory of its own.
 """
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterable, Iterator, Mapping
 from dataclasses import replace
 
-from fusetrace.ir.nodes import Graph, Scatter, carry_pairs
+from fusetrace.ir.nodes import Call, Graph, Node, Result, Scatter, carry_pairs
 from fusetrace.ir.program import Bundle, Program, Segment
 from fusetrace.ir.section import Buffer, Folded, Load, Section, Store, StoreParts
 from fusetrace.ir.target import MIB, Target
 from fusetrace.passes.schedule import Scheduled
-from fusetrace.passes.schedule.model import open_totals
+from fusetrace.passes.schedule.keep import fold_depths
+from fusetrace.passes.schedule.model import held_axes, open_totals
 
 _LEAST_BYTES_WORTH_SHARING = 16 * MIB
+_PRODUCTS = ("dot_general", "conv_general_dilated")
 
 
 def overwrite_dead_arrays(program: Program[Scheduled], target: Target) -> Program[Scheduled]:
     """A launch overwrites an array if nothing reads it later, and each element only by the thread that replaces it."""
     graph = program.graph
     carry_of = dict(carry_pairs(graph))
-    temporaries = {output for segment in program.segments() for output in segment.outputs}
-    read_later = set(graph.outputs)
+    stored = {output for segment in program.segments() for output in segment.outputs}
+    read_later = _arrays_behind(graph, graph.outputs, stored)
     steps, rewriter = list(program.steps), _Rewriter()
     for position, step in reversed(list(enumerate(steps))):
         if not isinstance(step, Bundle):
-            read_later.update(graph[step.node].operands)
+            read_later |= _arrays_behind(graph, graph[step.node].operands, stored)
             continue
         segments = list(step.segments)
         for number, segment in enumerate(step.segments):
             others = [other for other in step.segments if other is not segment]
             shared = {node for other in others for node in (*other.inputs, *other.outputs)}
             scattered_into = {graph[each].operands[0] for each in segment.outputs if isinstance(graph[each], Scatter)}
-            for output, old in _candidates(graph, segment, carry_of, temporaries):
+            for output, old in _candidates(graph, segment, carry_of, stored):
                 taken = {node for pair in segments[number].overwrites for node in pair}
                 is_needed = old in read_later or old in shared or old in scattered_into
                 if not is_needed and output not in shared and taken.isdisjoint((output, old)):
                     segments[number] = rewriter.overwriting(segments[number], output, old)
         steps[position] = Bundle(tuple(segments))
-        read_later.update(node for segment in segments for node in segment.inputs)
+        read_later |= _arrays_behind(graph, [node for segment in segments for node in segment.inputs], stored)
     return Program(graph, tuple(steps))
 
 
+def _arrays_behind(graph: Graph, node_ids: Iterable[int], stored: Container[int]) -> set[int]:
+    """The nodes, and what they are views or casts of. XLA makes those where they are used, and so reads it there."""
+    found = list(node_ids)
+    for node_id in found:
+        found += () if node_id in stored or isinstance(graph[node_id], Result) else graph[node_id].operands
+    return set(found)
+
+
 def _candidates(
-    graph: Graph, segment: Segment[Scheduled], carry_of: dict[int, int], temporaries: set[int]
+    graph: Graph, segment: Segment[Scheduled], carry_of: Mapping[int, int], stored: Container[int]
 ) -> Iterator[tuple[int, int]]:
     """Each output of the segment with an array that it might overwrite."""
     for output in segment.outputs:
         node = graph[output]
-        if isinstance(node, Scatter) or graph.outputs.count(output) != 1:
+        if isinstance(node, Scatter) or graph.outputs.count(output) > 1:
             continue
         if output in carry_of:
             yield output, carry_of[output]
         elif node.nbytes >= _LEAST_BYTES_WORTH_SHARING:
             for each in segment.inputs:
-                if each in temporaries and (graph[each].shape, graph[each].dtype) == (node.shape, node.dtype):
+                old = graph[each]
+                fits = old.shape == node.shape if each in stored else _is_library_result(graph, old)
+                if fits and (old.size, old.dtype) == (node.size, node.dtype):
                     yield output, each
+
+
+def _is_library_result(graph: Graph, node: Node) -> bool:
+    """Other calls, such as loops and barriers, may hand back an argument, which XLA would have to copy."""
+    call = graph[node.operands[0]] if isinstance(node, Result) else None
+    return isinstance(call, Call) and call.primitive in _PRODUCTS and not call.complex_operands
 
 
 class _Rewriter:
@@ -81,7 +99,7 @@ def _reading_from_the_output(work: Scheduled, input_position: int, output_positi
     """Through one pointer, the compiler keeps each load before the store of its element."""
     section = work.section
     old, new = section.inputs[input_position], section.outputs[output_position]
-    if not _each_thread_reads_what_it_writes(section, old, new):
+    if not (_each_thread_reads_what_it_writes(section, old, new) and _stores_come_last(work, new)):
         return None
     values = tuple(
         replace(value, buffer=new) if isinstance(value, Load) and value.buffer == old else value
@@ -93,10 +111,22 @@ def _reading_from_the_output(work: Scheduled, input_position: int, output_positi
 
 def _each_thread_reads_what_it_writes(section: Section, old: Buffer, new: Buffer) -> bool:
     stores = [store for _, store in section.of_kind(Store) if store.buffer == new]
-    # After a fold that the section waits for, a thread may load an element again.
-    has_phases = len(open_totals(section)) < len(section.of_kind(Folded))
     is_plain = all(set(each.axes) == set(section.axes) and not each.guards for each in stores)
-    if has_phases or not is_plain or new.dtype.bits < 8 or any(isinstance(each, StoreParts) for each in stores):
+    if not is_plain or new.dtype.bits < 8 or any(isinstance(each, StoreParts) for each in stores):
         return False
     written = {store.index for store in stores}
     return all(load.index in written for _, load in section.of_kind(Load) if load.buffer == old)
+
+
+def _stores_come_last(work: Scheduled, new: Buffer) -> bool:
+    """After a fold that the section waits for, a thread may load an element again."""
+    section, broadcast = work.section, work.contiguity.broadcast
+    totals, held = open_totals(section), held_axes(section)
+    awaited = {broadcast.varies[value_id] for value_id, _ in section.of_kind(Folded) if value_id not in totals}
+    if not awaited:
+        return True
+    # Only in a plain normalisation do the phases run in the order of their depths.
+    if len(awaited) > 1 or any(each.step > 1 and not held.isdisjoint(each.axes) for each in work.schedule.tilings):
+        return False
+    depths = fold_depths(broadcast)
+    return all(depths[value_id] == max(depths) for value_id, store in section.of_kind(Store) if store.buffer == new)

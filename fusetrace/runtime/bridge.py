@@ -54,12 +54,15 @@ def launch(
     if isinstance(loaded := _loaded[key], CudaKernel):
         for ordinal in gpus:
             shortcut.add(key, ordinal, loaded)
+    # Without a spare result, a launch that makes all of a loop's carries becomes the root of the loop's body. XLA takes
+    # that root for a tuple, reads the launch's operands as the new carries, and concludes that nothing changes.
+    spare = [jax.ShapeDtypeStruct((0,), np.uint8)] * (len(result_types) > 1)
     call = jax.ffi.ffi_call(
-        _target_name(resolved), tuple(result_types), input_output_aliases=dict(aliases), vmap_method="sequential"
+        _target_name(resolved), (*result_types, *spare), input_output_aliases=dict(aliases), vmap_method="sequential"
     )
     # The handler reads only the key. The bytes are for `cost_analysis`, and the name for people who read the HLO.
     moved_bytes = np.int64(kernel.bytes_read + kernel.bytes_written)
-    return list(call(*operands, key=np.int64(key), moved_bytes=moved_bytes, name=kernel.name))
+    return list(call(*operands, key=np.int64(key), moved_bytes=moved_bytes, name=kernel.name)[: len(result_types)])
 
 
 def prepare(kernels: Iterable[Kernel], backend: str) -> None:
@@ -133,13 +136,14 @@ def _register(backend: Backend) -> None:
 
 
 def _dispatch(frame: int) -> None:
-    kernel = _loaded.get(ffi.first_attribute(frame))
-    if kernel is None:
+    loaded = _loaded.get(ffi.first_attribute(frame))
+    if loaded is None:
         raise KernelError("this executable uses a kernel that another process made; trace its function here first")
-    if isinstance(kernel, CudaKernel):
-        kernel.launch(ffi.addresses(frame), ffi.stream(frame))
+    if isinstance(loaded, CudaKernel):
+        loaded.launch(ffi.addresses(frame)[: loaded.buffer_count], ffi.stream(frame))
     else:
-        kernel.run(*ffi.extents(frame))
+        operands, results = ffi.extents(frame)
+        loaded.run(operands, results[: loaded.kernel.buffer_count - len(operands)])
 
 
 def _wait_for_cpu_devices() -> None:

@@ -41,7 +41,7 @@ class CudaKernel:
 
     def __init__(self, kernel: Kernel, ordinals: Sequence[int]) -> None:
         self._api = _api()
-        self.name, self.sizes = kernel.name, kernel.sizes
+        self.name, self.buffer_count, self.sizes = kernel.name, kernel.buffer_count, kernel.sizes
         self.configuration = (*kernel.grid, *kernel.block, kernel.shared_bytes)
         self._struct_bytes = 8 * (kernel.buffer_count + len(kernel.sizes))
         self._kernel = kernel

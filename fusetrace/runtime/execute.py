@@ -99,27 +99,17 @@ def _named(scopes: Sequence[str]) -> AbstractContextManager[Any]:
 def _launch(
     launch: Launch, graph: Graph, values: Mapping[int, Any], backend: str, as_complexes: Container[int]
 ) -> dict[int, jax.Array]:
-    """One of several results is declared with an extra axis of extent 1, which costs nothing to remove.
-
-    Otherwise a launch that makes all of a loop's carries becomes the root of the loop's body. XLA takes that root
-    for a tuple, reads the launch's operands as the new carries, and concludes that the loop changes nothing.
-    """
-    operands, outputs = [values[each] for each in launch.inputs], [graph[each] for each in launch.outputs]
+    operands = [values[each] for each in launch.inputs]
     updated = {result: operand for operand, result in launch.aliases}
     # A result that is updated in place must have the type that its operand has.
     declared = [
         buffer_type(graph[node_id], is_complex(operands[updated[at]]) if at in updated else node_id in as_complexes)
         for at, node_id in enumerate(launch.outputs)
     ]
-    shapes = [shape for shape, _ in declared]
     # A buffer between two kernels may have 64-bit elements whatever the user's setting, and JAX would narrow it.
     with jax.enable_x64(True):
-        if len(outputs) > 1:
-            marked = min(range(len(outputs)), key=lambda result: (result in updated, outputs[result].size))
-            shapes[marked] = (1, *shapes[marked])
-            if marked in updated:
-                operands[updated[marked]] = lax.reshape(operands[updated[marked]], shapes[marked])
-        types = [jax.ShapeDtypeStruct(shape, dtype) for shape, (_, dtype) in zip(shapes, declared, strict=True)]
+        types = [jax.ShapeDtypeStruct(shape, dtype) for shape, dtype in declared]
+        for result, operand in updated.items():
+            operands[operand] = lax.reshape(operands[operand], types[result].shape)
         results = bridge.launch(launch.kernel, operands, types, launch.aliases, backend)
-        unmarked = (lax.reshape(x, shape) for x, (shape, _) in zip(results, declared, strict=True))
-        return dict(zip(launch.outputs, unmarked, strict=True))
+    return dict(zip(launch.outputs, results, strict=True))

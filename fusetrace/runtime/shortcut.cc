@@ -11,7 +11,7 @@ struct Call {
   const char* name;
   void* function;
   struct { unsigned grid[3], block[3], shared_bytes; } configuration;
-  unsigned size_count;
+  unsigned buffer_count, size_count;
   const int64_t* sizes;
   const Call* next;  // in its bucket
 };
@@ -46,10 +46,10 @@ int64_t address_of(const void* buffer) {
 }
 
 int enqueue(const Call& call, const XLA_FFI_CallFrame* frame, void* stream) {
-  int64_t words[frame->args.size + frame->rets.size + call.size_count];
+  int64_t words[call.buffer_count + call.size_count];
   int64_t* word = words;
   for (int64_t i = 0; i < frame->args.size; ++i) *word++ = address_of(frame->args.args[i]);
-  for (int64_t i = 0; i < frame->rets.size; ++i) *word++ = address_of(frame->rets.rets[i]);
+  for (int64_t i = 0; i < call.buffer_count - frame->args.size; ++i) *word++ = address_of(frame->rets.rets[i]);
   for (unsigned i = 0; i < call.size_count; ++i) *word++ = call.sizes[i];
   void* parameters[] = {words};
   const auto& [grid, block, shared_bytes] = call.configuration;

@@ -27,6 +27,7 @@ class _Call(Structure):
         ("name", c_char_p),
         ("function", c_void_p),
         ("configuration", c_uint * 7),
+        ("buffer_count", c_uint),
         ("size_count", c_uint),
         ("sizes", POINTER(c_int64)),
         ("next", c_void_p),
@@ -77,6 +78,7 @@ def add(key: int, ordinal: int, kernel: driver.CudaKernel) -> None:
                 name=kernel.name.encode(),
                 function=int(kernel.functions[context]),
                 configuration=kernel.configuration,
+                buffer_count=kernel.buffer_count,
                 size_count=len(kernel.sizes),
                 sizes=(c_int64 * len(kernel.sizes))(*kernel.sizes),
             )

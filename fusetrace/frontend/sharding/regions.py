@@ -54,7 +54,7 @@ class _Stager:
         return [self.stored[atom] if isinstance(atom, core.Var) else atom.val for atom in self.jaxpr.outvars]
 
     def _trace(self, piece: Jaxpr) -> Graph:
-        platform = "cuda" if self.placement.backend == "cuda" else "cpu"
+        platform = "cuda" if self.placement.backend.startswith("cuda") else "cpu"
         return trace_graph(piece, self.placement.options, platform, for_sharding=True)
 
     def _last_uses_through_views(self) -> dict[core.Var, int]:

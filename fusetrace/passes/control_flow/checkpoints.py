@@ -17,7 +17,9 @@ def narrow_checkpoints(graph: Graph) -> Graph:
     ]
     if not barriers:
         return graph
-    users, constant, from_inputs = graph.users(), set(), set()
+    users = graph.users()
+    constant: set[int] = set()
+    from_inputs: set[int] = set()
     for node_id, node in enumerate(graph.nodes):
         if isinstance(node, Input | Constant | Iota | Map | View | Pad | Concat | Gather):
             if from_inputs.issuperset(node.operands):
