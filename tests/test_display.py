@@ -281,9 +281,10 @@ def test_a_big_program_stays_small_and_any_part_can_be_asked_for(tmp_path):
     assert low.report(tmp_path / "report.html").stat().st_size < 1_500_000
     assert "Not shown: the launches" in text_of(tree_of(low.stages["index"]))
     assert "launch 149" in text_of(tree_of(show(low.stages["index"], launch=149)))
-    near = boxes_of(tree_of(show(low.stages["trace"], node=500)))
-    assert [words.split()[0] for words, classes in near.items() if "stored" in classes] == ["%500"]
-    assert all(math.isclose(int(words.split()[0][1:]), 500, abs_tol=60) for words in near if "tanh" in words)
+    middle = next(each for each in range(500, 600) if getattr(low.stages["trace"][each], "op", "") == "sin")
+    near = boxes_of(tree_of(show(low.stages["trace"], node=middle)))
+    assert [words.split()[0] for words, classes in near.items() if "stored" in classes] == [f"%{middle}"]
+    assert all(math.isclose(int(words.split()[0][1:]), middle, abs_tol=60) for words in near if "tanh" in words)
 
 
 def test_misuse_says_what_is_wrong(tiled, tmp_path):

@@ -74,7 +74,11 @@ def test_it_reads_its_data_once_in_whole_vectors(name):
     assert sum(kernel.bytes_read + kernel.bytes_written for kernel in low.kernels) < 1.01 * least
     heaviest = max((segment.work for segment in low.stages["index"].segments()), key=lambda w: w.scheduled.microseconds)
     large = [window for window in heaviest.windows if window.buffer.size > 1e6 and len(window.lanes) > 0]
-    assert large and all(window.width * window.buffer.dtype.bits == 128 for window in large)
+    if name == "planes to reversed colours":
+        # If a thread wrote more than one vector of the interleaved array, each store would fill only parts of sectors.
+        assert max(window.span * window.buffer.dtype.bits for window in large) == 96
+    else:
+        assert large and all(window.width * window.buffer.dtype.bits == 128 for window in large)
 
 
 @pytest.mark.parametrize("name", PROGRAMS)

@@ -201,12 +201,14 @@ def test_a_scatter_never_reads_what_it_has_overwritten(rng):
 
 
 def test_a_long_chain_needs_no_recursion():
+    length = sys.getrecursionlimit() + 500
+
     def chain(x):
-        for step in range(sys.getrecursionlimit() + 500):
+        for step in range(length):
             x = x * 0.5 if step % 2 else jnp.abs(x)
         return x
 
-    assert 1 <= len(lower(chain, (1000,)).kernels) <= 4
+    assert 1 <= len(lower(chain, (1000,)).kernels) <= 1 + length // 500
 
 
 def test_an_iterated_stencil_does_not_blow_up(rng):

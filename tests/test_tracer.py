@@ -23,7 +23,7 @@ from tracing import agrees, calls, graph_of, nodes, normal, physical, trace
 from fusetrace import compat
 from fusetrace.errors import FusetraceError
 from fusetrace.ir.interpreter import interpret
-from fusetrace.ir.nodes import Call, Constant, Input, Map
+from fusetrace.ir.nodes import Branch, Call, Constant, Contract, Input, Loop, Map
 from fusetrace.ir.printer import format_graph
 from fusetrace.tracer import import_jaxpr
 from fusetrace.tracer.avals import is_key
@@ -110,7 +110,7 @@ def test_every_node_has_the_users_line():
     jax.nn.softmax(jnp.ones(3))  # A cached trace of a helper must not lend its first caller's line.
     graph = graph_of(model, normal(3), jax.random.key(0))
     first = model.__code__.co_firstlineno
-    assert {dataclasses.astuple(node.source) for node in graph.nodes if not isinstance(node, Input)} == {
+    assert {dataclasses.astuple(node.source)[:4] for node in graph.nodes if not isinstance(node, Input)} == {
         (__file__, first + 1, "model", "y = jax.nn.softmax(x)"),
         (__file__, first + 2, "model", "return y + jax.random.normal(key, (3,))"),
     }
@@ -124,7 +124,7 @@ def test_roles_of_what_jax_runs():
         )
 
     graph = agrees(fn, normal(4, 4), exact=False, fallbacks=["rng_bit_generator"])
-    assert calls(graph, "library") == ["dot_general", "sort", "fft"]
+    assert calls(graph, "library") == ["sort", "fft"] and len(nodes(graph, Contract)) == 1
     assert calls(graph, "free") == ["optimization_barrier"]
     assert {call.reason for call in nodes(graph, Call)} == {"", "there is no rule for rng_bit_generator"}
 
@@ -175,20 +175,14 @@ def control_flow(x, key):
     return lax.while_loop(lambda c: c[0] < 3, lambda c: (c[0] + 1, c[1] * 2), (0, total)), key, bits
 
 
-def test_control_flow_runs_its_wrapped_bodies():
-    wrapped = []
-
-    def wrap(body):
-        wrapped.append(body)
-        return through_graph(body)
-
-    graph = agrees(control_flow, normal(3, 4), jax.random.key(0), wrap_body=wrap)
+def test_control_flow_holds_its_bodies_as_graphs():
+    graph = agrees(control_flow, normal(3, 4), jax.random.key(0))
     assert calls(graph, "library") == ["scan", "cond", "while"]
-    assert [len(call.bind.bodies) for call in nodes(graph, Call)] == [1, 2]
-    assert len(wrapped) == 3
+    scan, unbounded = nodes(graph, Loop)
+    assert (scan.trips, unbounded.trips) == (3, None)
+    assert [len(branch.bodies) for branch in nodes(scan.body, Branch)] == [2]
 
 
-@needs_two_devices
 def test_shard_map_survives_the_loss_of_varying_axes():
     mesh = jax.make_mesh((2,), ("x",), axis_types=(AxisType.Auto,))
 
@@ -199,7 +193,7 @@ def test_shard_map_survives_the_loss_of_varying_axes():
         return total + lax.axis_index("x"), lax.psum(start + 1, "x")
 
     graph = agrees(fn, normal(4, 3).round(), normal(3, 4).round(), wrap_body=through_graph)
-    assert calls(graph, "library") == ["shard_map", "dot_general", "scan", "axis_index", "psum_invariant"]
+    assert calls(graph, "library") == ["shard_map", "scan", "axis_index", "psum_invariant"]
     assert not any(call.effectful for call in nodes(import_jaxpr(nodes(graph, Call)[0].bind.bodies[0]), Call))
 
 
@@ -248,12 +242,14 @@ def test_graphs_differ_when_only_a_body_does():
     assert first != second
 
 
-def test_a_matmul_survives_pickling_and_a_loop_says_that_it_does_not():
+def test_a_matmul_and_a_loop_survive_pickling_and_a_callback_says_that_it_does_not():
     x = jnp.asarray(normal(3, 3).round())
-    matmul, loop = (pickle.loads(pickle.dumps(graph_of(fn, x))) for fn in (lambda x: x @ x, lambda x: lax.map(abs, x)))
+    functions = (lambda x: x @ x, lambda x: lax.map(abs, x), lambda x: jax.pure_callback(lambda y: y, x, x))
+    matmul, loop, callback = (pickle.loads(pickle.dumps(graph_of(fn, x))) for fn in functions)
     np.testing.assert_array_equal(interpret(matmul, [x])[0], x @ x)
-    with pytest.raises(FusetraceError, match=r"unpickled.*scan"):
-        interpret(loop, [x])
+    np.testing.assert_array_equal(interpret(loop, [x])[0], abs(x))
+    with pytest.raises(FusetraceError, match=r"unpickled.*pure_callback"):
+        interpret(callback, [x])
 
 
 def test_a_long_chain_takes_linear_time():
@@ -289,7 +285,7 @@ def test_a_flax_training_step():
     params = jax.tree.map(lambda leaf: normal(*leaf.shape) / 8, shapes)
     with jax.default_matmul_precision("highest"):
         graph = agrees(jax.value_and_grad(loss), params, tokens, key, exact=False)
-    assert set(calls(graph, "library")) == {"dot_general", "conv_general_dilated"}
+    assert set(calls(graph, "library")) == {"conv_general_dilated"} and nodes(graph, Contract)
 
 
 def test_the_coverage_page_is_current():

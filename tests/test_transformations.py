@@ -222,9 +222,10 @@ def test_the_saved_matmul_is_not_copied_or_run_again():
     def fn(x, w):
         return jnp.sin(x @ w)
 
-    forward = jax.jit(lambda x, w: jax.vjp(jit(fn), x, w)).lower(X, W).as_text()
+    square = np.ones((32, 32), np.float32)  # A thinner product would be a sum in our kernels.
+    forward = jax.jit(lambda x, w: jax.vjp(jit(fn), x, w)).lower(square, square).as_text()
     assert forward.count("custom_call @fusetrace") == 1
-    both = jax.jit(jax.value_and_grad(lambda w: jit(fn)(X, w).sum())).lower(W).as_text()
+    both = jax.jit(jax.value_and_grad(lambda w: jit(fn)(square, w).sum())).lower(square).as_text()
     assert both.count("stablehlo.dot_general") == 2
 
 
