@@ -22,8 +22,10 @@ test: $(DEV_ENV)
 # The newest JAX needs Python 3.12 or later. First comes what a user gets from `pip install .`, with no extra.
 NEWEST_PYTHON ?= python3.13
 NEWEST := $(VENV)-newest
-NEWEST_TESTS ?= $(patsubst %,tests/test_%.py,drop_in each_element hijax interrupts plain_jax recomputation residuals setup) \
-  tests/test_driver.py::test_xla_captures_only_the_launches_of_loops
+NEWEST_TESTS ?= $(patsubst %,tests/frontend/test_%.py,drop_in hijax plain_jax residuals) \
+  tests/testing/test_each_element.py tests/passes/test_recomputation.py \
+  tests/runtime/test_interrupts.py tests/runtime/test_setup.py \
+  tests/runtime/test_driver.py::test_xla_captures_only_the_launches_of_loops
 test-newest:
 	$(NEWEST_PYTHON) -m venv --clear $(NEWEST)
 	$(NEWEST)/bin/python -m pip install --quiet --no-compile .
@@ -54,7 +56,7 @@ sanitize: $(DEV_ENV)
 	status=0; for tool in $(TOOLS); do \
 	  XLA_PYTHON_CLIENT_ALLOCATOR=platform compute-sanitizer --tool $$tool --kernel-name kns=fusetrace \
 	    --report-api-errors no --target-processes all --error-exitcode 1 \
-	    $(RUN) -m pytest tests/test_schedules.py $(ARGS) || status=1; \
+	    $(RUN) -m pytest tests/passes/test_schedules.py $(ARGS) || status=1; \
 	done; exit $$status
 
 bench: $(DEV_ENV)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import ShapeDtypeStruct as Spec
 
 import fusetrace as ft
-from benchmarks.workloads import layer_norm
+from benchmarks.kernels.workloads import layer_norm
 
 Program = tuple[Callable, tuple]
 

@@ -4,10 +4,10 @@ import math
 import statistics
 from collections.abc import Iterable, Sequence
 
-from benchmarks.markdown import number, table
-from benchmarks.regret import as_recorded, regret_report
-from benchmarks.report_programs import programs_report, slowest_kernels
-from benchmarks.supervisor import Row
+from benchmarks.harness.markdown import number, table
+from benchmarks.cost_model.regret import as_recorded, regret_report
+from benchmarks.whole_programs.report_programs import programs_report, slowest_kernels
+from benchmarks.harness.supervisor import Row
 from benchmarks.targets import (
     MODEL_FIRST_CALL_RATIO,
     MODEL_MEMORY_RATIO,

@@ -5,15 +5,15 @@ from typing import TYPE_CHECKING, Any
 
 from fusetrace.errors import CompileError, FusetraceError, KernelError, ScheduleError, SetupError, UnsupportedError
 from fusetrace.ir.target import Target
-from fusetrace.kernels.plan import Kernel
+from fusetrace.ir.plan import Kernel
 from fusetrace.version import __version__
 
 if TYPE_CHECKING:
     from fusetrace.frontend.jit import Jitted, jit
-    from fusetrace.frontend.lowered import Lowered
-    from fusetrace.kernels.pipeline import Pipeline
+    from fusetrace.frontend.stages.lowered import Lowered
+    from fusetrace.pipeline import Pipeline
     from fusetrace.passes.manager import Pass
-    from fusetrace.passes.schedule.model import Schedule, Tiling
+    from fusetrace.ir.schedule import Schedule, Tiling
     from fusetrace.profiling.measure import profile
     from fusetrace.profiling.result import KernelProfile, Profile, XlaWork
 
@@ -44,11 +44,11 @@ __all__ = [
 _NEED_JAX = {
     "jit": "fusetrace.frontend.jit",
     "Jitted": "fusetrace.frontend.jit",
-    "Lowered": "fusetrace.frontend.lowered",
+    "Lowered": "fusetrace.frontend.stages.lowered",
     "Pass": "fusetrace.passes.manager",
-    "Pipeline": "fusetrace.kernels.pipeline",
-    "Schedule": "fusetrace.passes.schedule.model",
-    "Tiling": "fusetrace.passes.schedule.model",
+    "Pipeline": "fusetrace.pipeline",
+    "Schedule": "fusetrace.ir.schedule",
+    "Tiling": "fusetrace.ir.schedule",
     "profile": "fusetrace.profiling.measure",
     "Profile": "fusetrace.profiling.result",
     "KernelProfile": "fusetrace.profiling.result",

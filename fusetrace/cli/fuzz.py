@@ -16,8 +16,8 @@ from pathlib import Path
 from queue import SimpleQueue
 
 from fusetrace.runtime.backends import resolve_backend
-from fusetrace.testing import record
-from fusetrace.testing.trial import Trial, run_trial
+from fusetrace.testing.fuzzer import record
+from fusetrace.testing.fuzzer.trial import Trial, run_trial
 
 SEEDS_PER_PROCESS = 200
 """A process never unloads a kernel, so each is replaced after this many programs."""

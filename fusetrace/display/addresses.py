@@ -13,9 +13,9 @@ from fusetrace.ir.target import WARP
 from fusetrace.ir.words import counted, listed, shortened
 from fusetrace.kernels.lower.context import c_condition, c_index
 from fusetrace.passes.index import Addressed
-from fusetrace.passes.index.tiles import THREAD
-from fusetrace.passes.index.windows import Window
-from fusetrace.passes.schedule.model import PIECES
+from fusetrace.passes.index.staging import THREAD
+from fusetrace.passes.index.vectorise import Window
+from fusetrace.ir.schedule import PIECES
 
 _LINE_BYTES, _SECTOR_BYTES = 128, 32
 _MOST_LINES, _MOST_PICTURES = 8, 4

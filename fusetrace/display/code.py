@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from fusetrace.display.markup import Content, Html, code_cell, folded, join, lines, note, table, tag, tint
 from fusetrace.display.places import place
 from fusetrace.ir.words import counted
-from fusetrace.kernels.plan import PRELUDE_END
+from fusetrace.ir.plan import PRELUDE_END
 
 _MOST_LINES = 600
 _QUOTE = re.compile(r"( *)// (.*?):(\d+) `(.*)`")

@@ -16,7 +16,7 @@ from fusetrace.display.stages import keyed_segments, stage_view
 from fusetrace.ir.nodes import Graph, Node, Source
 from fusetrace.ir.program import Bundle, Program, Segment
 from fusetrace.ir.words import listed
-from fusetrace.kernels.plan import Kernel, Launch, Plan
+from fusetrace.ir.plan import Kernel, Launch, Plan
 
 Change = Literal["same", "removed", "added", "rewired"]
 _SIGNS = {"same": " ", "removed": "-", "added": "+", "rewired": "~"}

@@ -12,7 +12,7 @@ from fusetrace.ir.nodes import Call, Constant, Fold, Graph, Input, Map, Result, 
 from fusetrace.ir.ops import OPS
 from fusetrace.ir.program import Bundle, Evaluate, Program
 from fusetrace.ir.words import counted, listed, shortened, size
-from fusetrace.kernels.plan import Launch, Plan
+from fusetrace.ir.plan import Launch, Plan
 
 _STEPS_PER_PAGE = 24
 _CHART_WIDTH, _CHART_HEIGHT = 900.0, 70.0

@@ -5,7 +5,7 @@ from typing import Any
 
 from fusetrace.display.markup import styled
 from fusetrace.display.stages import SHOWN_TYPES, stage_view
-from fusetrace.kernels.plan import Kernel, Launch, Plan
+from fusetrace.ir.plan import Kernel, Launch, Plan
 
 _MOST_LINES = 60
 

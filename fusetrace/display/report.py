@@ -19,7 +19,7 @@ from fusetrace.ir.nodes import Call, Graph, Source
 from fusetrace.ir.program import Bundle, Evaluate, Program, Segment
 from fusetrace.ir.target import Target
 from fusetrace.ir.words import counted, size
-from fusetrace.kernels.plan import Kernel, Launch, Plan
+from fusetrace.ir.plan import Kernel, Launch, Plan
 
 Stages = Mapping[str, Any]
 _KINDS_IN_BRIEF, _MOST_KINDS, _MOST_SEGMENTS, _MOST_PAGES = 12, 300, 4, 100

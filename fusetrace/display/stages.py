@@ -11,7 +11,7 @@ from fusetrace.display.works import WORKS, buffer_shapes, kernel_view, work_view
 from fusetrace.ir.nodes import Graph
 from fusetrace.ir.program import Bundle, Program, Segment
 from fusetrace.ir.words import array_type, counted, listed, size
-from fusetrace.kernels.plan import Kernel, Launch, Plan
+from fusetrace.ir.plan import Kernel, Launch, Plan
 from fusetrace.passes.schedule import Schedule
 
 SHOWN_TYPES = (Program, Plan, Segment, Kernel, Schedule, *WORKS)

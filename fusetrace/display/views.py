@@ -15,7 +15,7 @@ from fusetrace.display.stages import SHOWN_TYPES, launch_heading, launch_view, s
 from fusetrace.ir.nodes import Graph
 from fusetrace.ir.printer import format_node
 from fusetrace.ir.program import Bundle, Program
-from fusetrace.kernels.plan import Plan
+from fusetrace.ir.plan import Plan
 
 
 @dataclass(frozen=True, repr=False)

@@ -13,7 +13,7 @@ from fusetrace.ir.nodes import Graph, Shape
 from fusetrace.ir.program import Segment
 from fusetrace.ir.section import Buffer, Section
 from fusetrace.ir.words import counted, size
-from fusetrace.kernels.plan import Kernel
+from fusetrace.ir.plan import Kernel
 from fusetrace.kernels.statements import Routine
 from fusetrace.passes.broadcast import Broadcast
 from fusetrace.passes.contiguity import Contiguity

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Literal, get_args
 
 from fusetrace.ir.target import Target, resolve_target
-from fusetrace.kernels.pipeline import Pipeline
+from fusetrace.pipeline import Pipeline
 from fusetrace.passes.manager import Pass
 from fusetrace.tuning.autotuner import Autotuner
 from fusetrace.tuning.store import default_path

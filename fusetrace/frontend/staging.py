@@ -9,9 +9,9 @@ from typing import Any
 import jax
 
 from fusetrace import compat
-from fusetrace.frontend import strided
+from fusetrace.frontend.primitives import strided
 from fusetrace.frontend.arguments import StaticArguments
-from fusetrace.frontend.call import left_to_xla, stage
+from fusetrace.frontend.primitives.call import left_to_xla, stage
 from fusetrace.frontend.options import Options
 
 Function = Callable[..., Any]

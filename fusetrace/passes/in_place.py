@@ -13,7 +13,7 @@ from fusetrace.ir.section import Buffer, Folded, Load, Section, Store, StorePart
 from fusetrace.ir.target import MIB, Target
 from fusetrace.passes.schedule import Scheduled
 from fusetrace.passes.schedule.keep import fold_depths
-from fusetrace.passes.schedule.model import held_axes, open_totals
+from fusetrace.ir.schedule import held_axes, open_totals
 
 _LEAST_BYTES_WORTH_SHARING = 16 * MIB
 _PRODUCTS = ("dot_general", "conv_general_dilated")

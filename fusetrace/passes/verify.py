@@ -11,7 +11,7 @@ from fusetrace.passes.contiguity import Contiguity
 from fusetrace.passes.index import Addressed
 from fusetrace.passes.schedule import Scheduled
 from fusetrace.passes.schedule.legality import check_schedule
-from fusetrace.passes.schedule.model import PIECES
+from fusetrace.ir.schedule import PIECES
 
 
 def _require(holds: bool, problem: str) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from fusetrace.ir.target import KIB, WARP, Target, most_blocks_per_sm
-from fusetrace.kernels.plan import Kernel, Launch, Plan
+from fusetrace.ir.plan import Kernel, Launch, Plan
 from fusetrace.passes.manager import Pass
 from fusetrace.runtime import cache, nvrtc
 from fusetrace.runtime.loading import load_all

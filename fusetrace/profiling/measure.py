@@ -12,13 +12,13 @@ import numpy as np
 
 from fusetrace.errors import SetupError
 from fusetrace.frontend.jit import Jitted, jit
-from fusetrace.frontend.lowered import Lowered
+from fusetrace.frontend.stages.lowered import Lowered
 from fusetrace.ir.target import Target
-from fusetrace.kernels.plan import Kernel
+from fusetrace.ir.plan import Kernel
 from fusetrace.profiling.kernels import LABEL, occupancy, resources_of, unlabelled
 from fusetrace.profiling.result import KernelProfile, Profile, XlaWork
 from fusetrace.runtime.backends import backend_on, target_for, unsupported_gpu
-from fusetrace.runtime.libraries import library_of
+from fusetrace.frontend.interop.libraries import library_of
 from fusetrace.runtime.nvrtc import Resources
 from fusetrace.timing import Activity, TimingError, device_times
 

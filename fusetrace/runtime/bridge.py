@@ -13,7 +13,7 @@ import jax
 import numpy as np
 
 from fusetrace.errors import KernelError
-from fusetrace.kernels.plan import Kernel
+from fusetrace.ir.plan import Kernel
 from fusetrace.runtime import backends, cache, ffi, shortcut
 from fusetrace.runtime.backends import Backend
 from fusetrace.runtime.driver import CudaKernel

@@ -7,7 +7,7 @@ import numpy as np
 
 from fusetrace.ir.nodes import Call, ControlFlow, Graph, Loop, Node, Result, Shape
 from fusetrace.ir.pairs import view_of_whole_pairs
-from fusetrace.kernels.plan import Launch, Plan
+from fusetrace.ir.plan import Launch, Plan
 
 
 def wanted_as_complex(plan: Plan, complex_outputs: Iterable[int]) -> set[int]:

@@ -11,7 +11,7 @@ from typing import Any
 
 from fusetrace.errors import CompileError, KernelError, SetupError
 from fusetrace.ir.target import KIB, Target
-from fusetrace.kernels.plan import Kernel
+from fusetrace.ir.plan import Kernel
 from fusetrace.runtime import nvrtc
 
 EVENT_WITHOUT_TIMING = 2

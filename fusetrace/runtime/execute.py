@@ -12,7 +12,7 @@ from fusetrace.ir import interpreter
 from fusetrace.ir.control_flow import run_control_flow
 from fusetrace.ir.nodes import Call, ControlFlow, Gather, Graph, Input, Loop, Node, Uninitialised, scopes_of
 from fusetrace.ir.pairs import as_complex, as_pairs, complex_positions, is_complex
-from fusetrace.kernels.plan import Launch, Plan
+from fusetrace.ir.plan import Launch, Plan
 from fusetrace.runtime import bridge
 from fusetrace.runtime.complex_buffers import buffer_type, complex_results, wanted_as_complex
 from fusetrace.runtime.readers import Readers

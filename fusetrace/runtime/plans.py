@@ -16,11 +16,11 @@ import numpy as np
 from fusetrace.ir.dot_general import DotGeneral
 from fusetrace.ir.nodes import Call, Graph, all_nodes, with_calls
 from fusetrace.ir.target import Target
-from fusetrace.kernels.plan import Plan
+from fusetrace.ir.plan import Plan
 from fusetrace.runtime import cache
 
 _FORMAT = 2
-_COMPILER_FOLDERS = ("ir", "passes", "kernels")
+_COMPILER_FOLDERS = ("ir", "passes", "codegen")
 
 
 def fetch(graph: Graph, target: Target, compile_plan: Callable[[], Plan]) -> Plan:
@@ -50,7 +50,7 @@ def _with_binds(plan: Plan, bind_of: Callable[[Call], Any]) -> Plan:
 
 def _identify_compiler(package: Path) -> tuple[object, ...]:
     """All that decides a plan besides its graph and target."""
-    code = hashlib.sha256()
+    code = hashlib.sha256((package / "pipeline.py").read_bytes())
     for folder in _COMPILER_FOLDERS:
         for path in sorted(path for path in (package / folder).rglob("*.*") if path.parent.name != "__pycache__"):
             if path.is_file():

@@ -6,9 +6,9 @@ from typing import Any
 from numpy.typing import NDArray
 
 from fusetrace.ir.target import Target
-from fusetrace.testing.arrays import random_array, random_dtype, random_shape
-from fusetrace.testing.generate import H100, random_program, random_target
-from fusetrace.testing.program import Program
+from fusetrace.testing.fuzzer.arrays import random_array, random_dtype, random_shape
+from fusetrace.testing.fuzzer.generate import H100, random_program, random_target
+from fusetrace.testing.fuzzer.program import Program
 
 try:
     from hypothesis.strategies import SearchStrategy, randoms

@@ -13,11 +13,11 @@ from fusetrace.ir.target import Target
 from fusetrace.passes.schedule import Schedule, Scheduled
 from fusetrace.runtime.backends import gpu_ordinals, resolve_backend, target_for
 from fusetrace.timing import device_times
-from fusetrace.tuning.contest import Timer, hold_contest
+from fusetrace.tuning.timing_run import Timer, hold_contest
 from fusetrace.tuning.records import gpu_key, schedule_from, schedule_record
 from fusetrace.tuning.slot import Slot, slots_of, with_works
 from fusetrace.tuning.store import TuningFile, warn
-from fusetrace.tuning.trial import Workshop
+from fusetrace.tuning.comparison import Workshop
 
 _one_at_a_time = threading.Lock()
 """A process has one profiler, and it sees every thread's kernels."""

@@ -10,12 +10,12 @@ from fusetrace.errors import CompileError, ScheduleError
 from fusetrace.ir.nodes import Graph
 from fusetrace.ir.program import Bundle, Program, Rejected
 from fusetrace.ir.target import Target
-from fusetrace.kernels.plan import Plan
+from fusetrace.ir.plan import Plan
 from fusetrace.passes.bundle import modest_target
 from fusetrace.passes.schedule import Schedule, Scheduled, ranked_schedules
 from fusetrace.passes.schedule.edit import with_schedule
 from fusetrace.tuning.candidates import varied
-from fusetrace.tuning.excerpt import emitted, excerpt
+from fusetrace.tuning.isolate import emitted, excerpt
 from fusetrace.tuning.records import gpu_key, segment_key
 
 _NEGLIGIBLE_SHARE = 0.05

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 
 import fusetrace as ft
-from fusetrace.testing.oracle import Oracle
-from fusetrace.testing.xla import WITHOUT_YNNPACK
+from fusetrace.testing.checker.oracle import Oracle
+from fusetrace.testing.checker.xla import WITHOUT_YNNPACK
 
 PASSING = ("identical", "accurate")
 FAILING = ("mismatch", "error")

@@ -14,17 +14,17 @@ from jax.experimental.xla_metadata import set_xla_metadata
 
 from fusetrace.compat import Jaxpr
 from fusetrace.errors import CompileError, FusetraceError
-from fusetrace.frontend.compiler import (
+from fusetrace.frontend.compilation.compiler import (
     compile_graph,
     describe,
     plan_of,
     report_fallback,
 )
-from fusetrace.frontend.failures import execute_or_blame, failures_as_compile_errors, report_failure
+from fusetrace.frontend.compilation.failures import execute_or_blame, failures_as_compile_errors, report_failure
 from fusetrace.frontend.options import Options
-from fusetrace.frontend.sharding.localise import localise
-from fusetrace.frontend.sharding.movement import DEVICE_AXIS
-from fusetrace.frontend.sharding.splits import WHOLE, splits_of
+from fusetrace.passes.sharding.localise import localise
+from fusetrace.passes.sharding.movement import DEVICE_AXIS
+from fusetrace.passes.sharding.splits import WHOLE, splits_of
 from fusetrace.ir.nodes import Concat, Constant, Graph, Input, Pad, View
 from fusetrace.ir.pairs import complex_positions, is_complex
 from fusetrace.ir.target import Target

@@ -8,8 +8,8 @@ from jax.extend import core
 
 from fusetrace import compat
 from fusetrace.compat import Jaxpr
-from fusetrace.frontend.compiler import refuse_fallbacks, trace_graph
-from fusetrace.frontend.jaxprs import inline_calls, last_uses, piece_of, variables
+from fusetrace.frontend.compilation.compiler import refuse_fallbacks, trace_graph
+from fusetrace.frontend.primitives.jaxprs import inline_calls, last_uses, piece_of, variables
 from fusetrace.frontend.sharding.partition import Placement, Region
 from fusetrace.ir.interpreter import interpret
 from fusetrace.ir.nodes import Call, Constant, Graph, Input, Iota, View

@@ -15,8 +15,8 @@ from fusetrace.kernels.lower.phase import Phases, Sink
 from fusetrace.kernels.statements import Barrier, Declare, Do, If, Loop, Routine, Statement, index_type, when
 from fusetrace.passes.index import Addressed
 from fusetrace.passes.index.loops import count_of, number_of
-from fusetrace.passes.index.tiles import THREAD
-from fusetrace.passes.index.windows import Window
+from fusetrace.passes.index.staging import THREAD
+from fusetrace.passes.index.vectorise import Window
 
 BLOCK = "block"
 

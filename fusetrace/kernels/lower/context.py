@@ -8,8 +8,8 @@ from fusetrace.ir.dtypes import DType
 from fusetrace.ir.index import Guard, Index, Var
 from fusetrace.ir.nodes import Graph, Reducer
 from fusetrace.ir.section import Literal
-from fusetrace.kernels.functions import combiner_name, reducer_name
-from fusetrace.kernels.scalar import literal
+from fusetrace.codegen.functions import combiner_name, reducer_name
+from fusetrace.codegen.scalar import literal
 from fusetrace.kernels.statements import Declare, pack_type
 from fusetrace.passes.index import Addressed
 from fusetrace.passes.index.loops import SIZE, is_piece

@@ -11,8 +11,8 @@ from fusetrace.ir.target import WARP
 from fusetrace.kernels.lower.context import Context, Place, c_condition, c_index, dimensions, subscripts
 from fusetrace.kernels.statements import Barrier, Declare, Do, Statement, nest, when
 from fusetrace.passes.index.loops import count_of, number_of
-from fusetrace.passes.index.tiles import THREAD
-from fusetrace.passes.schedule.model import folded_by, spread, thread_runs
+from fusetrace.passes.index.staging import THREAD
+from fusetrace.ir.schedule import folded_by, spread, thread_runs
 from fusetrace.passes.schedule.slots import folds_by_warp, shares_final_fold
 
 _ROUNDING_REDUCERS = ("add", "moments", "max_and_sum_exp")

@@ -10,8 +10,8 @@ from fusetrace.ir.section import Access, Update
 from fusetrace.kernels.lower.context import Context, Pack, Place, c_condition, c_index
 from fusetrace.kernels.statements import Do, If, Statement, nest, when
 from fusetrace.passes.index.loops import RunTimeSize, count_of, number_of
-from fusetrace.passes.index.tiles import Tile
-from fusetrace.passes.index.windows import Window, for_every_lane
+from fusetrace.passes.index.staging import Tile
+from fusetrace.passes.index.vectorise import Window, for_every_lane
 
 ISSUE_LOADS = Do("issue_loads()")
 _ADDED_ATOMICALLY = (F16, BF16, F32, F64, I32, U32, U64)

@@ -18,10 +18,10 @@ from fusetrace.kernels.lower.memory import (
     update_writer,
     window_stores,
 )
-from fusetrace.kernels.scalar import expression
+from fusetrace.codegen.scalar import expression
 from fusetrace.kernels.statements import Declare, Do, Loop, Quote, Statement, index_type, nest, when
 from fusetrace.passes.index.loops import count_of, is_piece, number_of
-from fusetrace.passes.index.windows import Window
+from fusetrace.passes.index.vectorise import Window
 from fusetrace.passes.schedule.keep import row_values, shared_loads
 
 Sink = Window | FoldCode

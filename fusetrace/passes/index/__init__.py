@@ -18,10 +18,10 @@ from fusetrace.ir.section import (
     substituted,
 )
 from fusetrace.passes.index.loops import Loops, make_loops, number_of
-from fusetrace.passes.index.tiles import Tile, stage
-from fusetrace.passes.index.windows import Window, find_windows
+from fusetrace.passes.index.staging import Tile, stage
+from fusetrace.passes.index.vectorise import Window, find_windows
 from fusetrace.passes.schedule import Scheduled
-from fusetrace.passes.schedule.model import folded_by
+from fusetrace.ir.schedule import folded_by
 
 _LARGEST_INT = 2**31 - 1
 

@@ -7,7 +7,7 @@ from fusetrace.ir.index import Guard, Index, Var, flatten, of, open_guards, unfl
 from fusetrace.ir.section import Access, Buffer, Folded, Load, Section, Update
 from fusetrace.passes.schedule.leading import growing_buffers, leading_axis
 from fusetrace.passes.schedule.legality import row_start
-from fusetrace.passes.schedule.model import PIECES, Piece, Schedule, Tiling, folded_by, greatest_shift, tiling_name
+from fusetrace.ir.schedule import PIECES, Piece, Schedule, Tiling, folded_by, greatest_shift, tiling_name
 
 SIZE = "size"
 

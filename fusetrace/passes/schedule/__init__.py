@@ -12,12 +12,12 @@ from fusetrace.passes.broadcast import analyse_broadcast
 from fusetrace.passes.contiguity import Contiguity, analyse_contiguity
 from fusetrace.passes.schedule.candidates import Outline, candidates, ceil_div, shared_out, shortlist
 from fusetrace.passes.schedule.cost import Estimate, Tallies, estimate, usable_sms
-from fusetrace.passes.schedule.demand import Demand
+from fusetrace.passes.schedule.features import Demand
 from fusetrace.passes.schedule.groups import groupings
 from fusetrace.passes.schedule.keep import Keep, ways_to_keep
 from fusetrace.passes.schedule.leading import at_nominal_extent, stretched
 from fusetrace.passes.schedule.legality import check_schedule
-from fusetrace.passes.schedule.model import Schedule, Scheduled, Tiling, folded_by, open_totals, part_count
+from fusetrace.ir.schedule import Schedule, Scheduled, Tiling, folded_by, open_totals, part_count
 
 __all__ = ["Schedule", "Scheduled", "Tiling", "choose_schedule", "costed", "ranked_schedules"]
 

@@ -13,10 +13,10 @@ from typing import NamedTuple
 
 from fusetrace.ir.target import WARP, Target
 from fusetrace.passes.contiguity import VECTOR_BITS
-from fusetrace.passes.schedule.demand import Demand, Groups
+from fusetrace.passes.schedule.features import Demand, Groups
 from fusetrace.passes.schedule.groups import SHORT_RUN, heavy_walks, natural_lanes
 from fusetrace.passes.schedule.legality import row_start
-from fusetrace.passes.schedule.model import Schedule, Tiling
+from fusetrace.ir.schedule import Schedule, Tiling
 
 _MOST_ELEMENTS = 160
 """Per thread and step; more would not fit in registers."""

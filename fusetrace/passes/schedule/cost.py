@@ -9,9 +9,9 @@ import math
 from dataclasses import dataclass
 
 from fusetrace.ir.target import KIB, WARP, Target, most_blocks_per_sm
-from fusetrace.passes.schedule.demand import Demand, FoldDemand, Span
+from fusetrace.passes.schedule.features import Demand, FoldDemand, Span
 from fusetrace.passes.schedule.keep import Keep
-from fusetrace.passes.schedule.model import Schedule, spread
+from fusetrace.ir.schedule import Schedule, spread
 from fusetrace.passes.schedule.slots import folds_by_warp, shares_final_fold, slot_bytes
 from fusetrace.passes.schedule.traffic import Extents, evicted_bytes, traffic
 

@@ -12,7 +12,7 @@ from fusetrace.ir.target import Target
 from fusetrace.passes.contiguity import Contiguity
 from fusetrace.passes.schedule import costed
 from fusetrace.passes.schedule.legality import check_schedule
-from fusetrace.passes.schedule.model import PIECES, Schedule, Scheduled, Tiling
+from fusetrace.ir.schedule import PIECES, Schedule, Scheduled, Tiling
 
 ItemT = TypeVar("ItemT")
 

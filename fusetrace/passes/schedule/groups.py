@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from fusetrace.ir.index import Var
 from fusetrace.ir.section import Folded, Prefix, StoreParts
 from fusetrace.passes.contiguity import VECTOR_BITS, Contiguity, Walk
-from fusetrace.passes.schedule.demand import LARGE_TABLE_BYTES, Demand, Groups, is_all_pairs
-from fusetrace.passes.schedule.model import held_axes
+from fusetrace.passes.schedule.features import LARGE_TABLE_BYTES, Demand, Groups, is_all_pairs
+from fusetrace.ir.schedule import held_axes
 
 SHORT_RUN = 128
 """In elements."""

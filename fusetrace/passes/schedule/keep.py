@@ -7,7 +7,7 @@ from fusetrace.ir.ops import OPS
 from fusetrace.ir.section import Apply, Folded, Load, Store, Value
 from fusetrace.passes.broadcast import Broadcast
 from fusetrace.passes.min_cut import cheapest_cut
-from fusetrace.passes.schedule.model import held_axes
+from fusetrace.ir.schedule import held_axes
 
 _REPEATABLE_COSTS = (30.0, 7.0, 1.0)
 """Keep the fewest bytes and repeat all but the dearest ops; or keep what `tanh`, `log` and the like give; or repeat

@@ -9,7 +9,7 @@ from dataclasses import replace
 from fusetrace.ir.index import Var, of
 from fusetrace.ir.section import Access, Buffer, Folded, Indexed, Section, Store, StoreParts, Value, substituted
 from fusetrace.ir.target import MIB
-from fusetrace.passes.schedule.model import Schedule, greatest_shift, held_axes
+from fusetrace.ir.schedule import Schedule, greatest_shift, held_axes
 
 _SHORTEST_ROUNDED = 1024
 """Below this, how the axis divides among the SMs matters too much to ignore."""

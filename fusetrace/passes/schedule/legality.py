@@ -7,7 +7,7 @@ from fusetrace.ir.index import ZERO, Index, Var
 from fusetrace.ir.program import Rejected
 from fusetrace.ir.section import Access, Folded, Prefix, Section, Store, StoreParts, Update
 from fusetrace.ir.target import MOST_BLOCKS, Target
-from fusetrace.passes.schedule.model import PIECES, Schedule, Tiling, folded_by, greatest_shift, open_totals, part_count
+from fusetrace.ir.schedule import PIECES, Schedule, Tiling, folded_by, greatest_shift, open_totals, part_count
 
 _MOST_UNROLLED = 1024
 

@@ -3,8 +3,8 @@
 import math
 
 from fusetrace.ir.target import WARP
-from fusetrace.passes.schedule.demand import Demand, FoldDemand, Span
-from fusetrace.passes.schedule.model import spread
+from fusetrace.passes.schedule.features import Demand, FoldDemand, Span
+from fusetrace.ir.schedule import spread
 from fusetrace.passes.schedule.traffic import Extents
 
 _DIRECT_READS = 48

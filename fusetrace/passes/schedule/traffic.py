@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from fusetrace.ir.target import KIB, WARP
 from fusetrace.passes.contiguity import VECTOR_BITS
-from fusetrace.passes.schedule.demand import Demand, Span, Stream
-from fusetrace.passes.schedule.model import Schedule, tile_side
+from fusetrace.passes.schedule.features import Demand, Span, Stream
+from fusetrace.ir.schedule import Schedule, tile_side
 
 _SECTOR, _DRAM_ATOM, _LINE = 32, 64, 128
 _L2_SAFE, _L2_HOPELESS = 0.27, 0.93

@@ -15,16 +15,16 @@ from fusetrace.ir.program import Bundle, Evaluate, Program, Segment
 from fusetrace.ir.section import StoreParts, Total
 from fusetrace.ir.target import MIB, Target
 from fusetrace.passes.schedule import choose_schedule
-from fusetrace.passes.schedule.model import open_totals, part_count
-from fusetrace.passes.segment.costing import Chooser, Costing
-from fusetrace.passes.segment.drafting import Drafter
+from fusetrace.ir.schedule import open_totals, part_count
+from fusetrace.passes.segment.subgraphs import Chooser, Costing
+from fusetrace.passes.segment.fusing import Drafter
 from fusetrace.passes.segment.fills import with_own_fills
 from fusetrace.passes.segment.library import contractions_as_calls
 from fusetrace.passes.segment.merging import Merger
 from fusetrace.passes.segment.pieces import piecewise
 from fusetrace.passes.segment.promote import fresh_nodes, most_repeated, too_deep
 from fusetrace.passes.segment.roles import assign_roles
-from fusetrace.passes.segment.units import Draft, Unit, Units
+from fusetrace.passes.segment.groups import Draft, Unit, Units
 from fusetrace.passes.simplify import without_dead_nodes
 
 _MOST_FRESH_NODES = 600

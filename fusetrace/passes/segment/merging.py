@@ -6,8 +6,8 @@ from fusetrace.ir.nodes import Fold, Scatter, View
 from fusetrace.ir.program import Rejected
 from fusetrace.ir.section import Load
 from fusetrace.passes.schedule.cost import LAUNCH_US
-from fusetrace.passes.segment.drafting import Drafter
-from fusetrace.passes.segment.units import Draft, Unit
+from fusetrace.passes.segment.fusing import Drafter
+from fusetrace.passes.segment.groups import Draft, Unit
 
 _NEAR_EPOCHS = 4
 """Merging across more library calls than this would keep buffers alive for too long."""

@@ -12,8 +12,8 @@ from fusetrace.passes.bundle import common_block_size, modest_target
 from fusetrace.passes.contiguity import analyse_contiguity
 from fusetrace.passes.domain import find_domain
 from fusetrace.passes.schedule import choose_schedule
-from fusetrace.passes.segment.costing import Costing
-from fusetrace.passes.segment.units import Draft
+from fusetrace.passes.segment.subgraphs import Costing
+from fusetrace.passes.segment.groups import Draft
 
 _WORTH_TRYING = 1.15
 """How far from the speed of memory the single section must be, which selects among all pieces at every element."""

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 from fusetrace.ir.nodes import Concat, Constant, Gather, Iota, Map, Pad, View
 from fusetrace.ir.ops import OPS
-from fusetrace.passes.segment.costing import Costing
+from fusetrace.passes.segment.subgraphs import Costing
 
 _WORTH_SHARING = 16
 """Instructions, counting a load as `_LOAD_COST`."""

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 from fusetrace.errors import KernelError
 from fusetrace.ir.target import MOST_BLOCKS, Target
-from fusetrace.kernels.plan import Kernel
+from fusetrace.ir.plan import Kernel
 from fusetrace.runtime import cache, gxx
 from fusetrace.runtime.emulator import toolchain
 

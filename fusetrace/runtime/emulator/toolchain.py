@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from fusetrace.errors import CompileError
-from fusetrace.kernels.plan import Kernel
+from fusetrace.ir.plan import Kernel
 from fusetrace.runtime import cache, gxx
 from fusetrace.runtime.source import code_lines, with_source_lines, without_comment_lines
 

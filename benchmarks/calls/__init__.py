@@ -1,0 +1,1 @@
+"""What a call costs the host: warm calls, first calls and memory."""

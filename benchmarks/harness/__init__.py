@@ -1,0 +1,1 @@
+"""What all the benchmarks share: processes, inputs, timers and tables."""

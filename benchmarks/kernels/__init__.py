@@ -1,0 +1,1 @@
+"""Device time of single fusions, beside the speed of memory."""

@@ -1,0 +1,1 @@
+"""Wall time, device time and memory of whole programs and models."""

@@ -1,0 +1,1 @@
+"""Prints the kernel IR as CUDA C."""

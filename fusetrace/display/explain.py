@@ -1,0 +1,194 @@
+"""Tells a user what the compiler did with their program."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from textwrap import indent
+from typing import Any
+
+from fusetrace.ir.nodes import Call, Input, Partial, Result, Source, View, scopes_of
+from fusetrace.ir.program import Bundle, Evaluate, Program, Segment
+from fusetrace.ir.section import Buffer, Load, Store, Total
+from fusetrace.ir.words import array_type, counted, listed, size
+from fusetrace.ir.plan import Kernel, Launch, Plan
+from fusetrace.display.widths import why_narrow
+from fusetrace.passes.contiguity import VECTOR_BITS, Reach, joint_footprint, reach
+from fusetrace.passes.index import Addressed
+from fusetrace.passes.schedule.keep import fold_depths, row_values
+from fusetrace.ir.schedule import Scheduled, folded_by, open_totals
+
+
+def explain(stages: Mapping[str, Any], input_names: Sequence[str] = ()) -> str:
+    """The bytes moved, what XLA runs, and each kernel with its lines, its arrays and why it ends where it does."""
+    return "\n".join(_Explainer(stages, input_names).lines())
+
+
+def _at(source: Source | None) -> str:
+    return f" at {source}" + f" in {source.scope}" * bool(source.scope) if source else ""
+
+
+def _reads_rows_again(scheduled: Scheduled) -> bool:
+    section, schedule, broadcast = scheduled.section, scheduled.schedule, scheduled.contiguity.broadcast
+    rows, depths = row_values(broadcast), fold_depths(broadcast)
+    later = section.upstream([each for each in rows if depths[each]], lambda each: each not in rows)
+    looping = (fold for value_id, fold in section.of_kind(Total) if value_id not in open_totals(section))
+    has_passes = any(schedule.tilings[number].step > 1 for fold in looping for number in folded_by(schedule, fold))
+    return has_passes and not schedule.keep_in_shared and any(isinstance(section.values[each], Load) for each in later)
+
+
+class _Explainer:
+    def __init__(self, stages: Mapping[str, Any], input_names: Sequence[str]) -> None:
+        self.program: Program[Addressed] = stages["index"]
+        self.plan: Plan = stages["emit"]
+        self.graph, self.users, self.input_names = self.program.graph, self.program.graph.users(), input_names
+        self.launches = [step for step in self.plan.steps if isinstance(step, Launch)]
+        self.makers = {node: number for number, launch in enumerate(self.launches) for node in launch.outputs}
+        self.readers: dict[int, list[int]] = defaultdict(list)
+        for number, launch in enumerate(self.launches):
+            for node in launch.inputs:
+                self.readers[node].append(number)
+        self.schedule_numbers: dict[tuple[tuple[int, ...], ...], int] = {}
+        for number, segment in enumerate(stages["schedule"].segments()):
+            self.schedule_numbers.setdefault((segment.inputs, segment.outputs), number)
+
+    def lines(self) -> Iterator[str]:
+        yield self._summary()
+        yield from (line for number in range(len(self.launches)) for line in self._copies(number))
+        number = 0
+        for step, planned in zip(self.program.steps, self.plan.steps, strict=True):
+            if isinstance(step, Bundle) and isinstance(planned, Launch):
+                yield from self._kernel(number, planned.kernel, step)
+                number += 1
+            elif isinstance(step, Evaluate):
+                yield from self._evaluation(step)
+
+    def _summary(self) -> str:
+        roles = Counter(node.role for node in self.graph.nodes if isinstance(node, Call))
+        if not self.launches and not roles["library"] and not roles["fallback"]:
+            return "Nothing runs: every result is an argument or a constant."
+        counts = (len(self.launches), "kernel"), (roles["library"], "library call"), (roles["fallback"], "fallback")
+        text = ", ".join(counted(*each) for each in counts) + "."
+        if not (least := self._least_bytes()):
+            return text
+        moved = sum(launch.kernel.bytes_read + launch.kernel.bytes_written for launch in self.launches)
+        return (
+            f"{text} The kernels move {size(moved)}, which is {moved / least:.2f} times the minimum "
+            "(each array that they share with you or with XLA, once)."
+        )
+
+    def _least_bytes(self) -> int:
+        for_jax = {
+            each for step in self.plan.steps if isinstance(step, Evaluate) for each in self.graph[step.node].operands
+        }
+        for_jax.update(self.graph.outputs)
+        touched: dict[int, list[Reach]] = defaultdict(list)
+        for segment in self.program.segments():
+            contiguity, nodes = segment.work.scheduled.contiguity, self._nodes(segment)
+            for walk in contiguity.walks:
+                access = contiguity.access(walk)
+                node = nodes[access.buffer]
+                if node in for_jax if isinstance(access, Store) else node not in self.makers:
+                    touched[node].append(reach(access, walk))
+        return sum(map(joint_footprint, touched.values()))
+
+    def _copies(self, number: int) -> Iterator[str]:
+        """Of the arrays that a kernel updates in place, but whose old values are still needed."""
+        launch = self.launches[number]
+        for node_id in (launch.inputs[position] for position, _ in launch.aliases):
+            node, name = self.graph[node_id], self._name(node_id, False)
+            copy = f"Kernel {number} updates {name} in place, so XLA first copies its {size(node.nbytes)}"
+            if node_id in self.graph.outputs or self.readers[node_id][-1] > number:
+                yield f"{copy}, since the old values are needed too."
+            elif isinstance(node, Input) and not node.is_carry:
+                yield f"{copy}, unless it is donated."
+
+    def _evaluation(self, step: Evaluate) -> Iterator[str]:
+        node = self.graph[step.node]
+        if isinstance(node, Call) and node.role == "library":
+            yield f"XLA runs the library call {node.primitive}{_at(node.source)}"
+        elif isinstance(node, Call) and node.role == "fallback":
+            yield f"XLA runs {node.primitive}{_at(node.source)} as a fallback: {node.reason}"
+        elif step.delegated:
+            yield f"XLA folds {', '.join(step.delegated)}{_at(node.source)} into a library call"
+
+    def _kernel(self, number: int, kernel: Kernel, bundle: Bundle[Addressed]) -> Iterator[str]:
+        launch = f"{counted(kernel.grid[0], 'block')} of {counted(kernel.block[0], 'thread')}"
+        yield (
+            f"kernel {number}: {kernel.name}, {launch}; "
+            f"reads {size(kernel.bytes_read)}, writes {size(kernel.bytes_written)}"
+        )
+        made_in = (scopes_of(self.graph.nodes, segment.outputs, segment.inputs) for segment in bundle.segments)
+        if scopes := dict.fromkeys(scope for each in made_in for scope in each):
+            yield f"  in {', '.join(scopes)}"
+        alike: dict[int, list[Segment[Addressed]]] = {}
+        for segment in sorted(bundle.segments, key=lambda each: each.work.scheduled.schedule.blocks):  # As `emit` does.
+            alike.setdefault(id(segment.work), []).append(segment)
+        is_alone = len(bundle.segments) == 1
+        for place, (segment, *others) in enumerate(alike.values()):
+            if not is_alone:
+                yield f"  section {place}" + f", and the same for {counted(len(others), 'more set')} of arrays" * bool(
+                    others
+                )
+            yield from (indent(line, "  " if is_alone else "    ") for line in self._section(segment))
+
+    def _section(self, segment: Segment[Addressed]) -> Iterator[str]:
+        sources = dict.fromkeys(value.source for value in segment.work.section.values)
+        yield from (f"{source}: {source.text.strip()}" for source in sources if source)
+        yield from self._accesses(segment)
+        if _reads_rows_again(segment.work.scheduled):
+            yield "reads its rows again after a reduction, as they do not stay on chip; the bytes above count them once"
+        yield f"schedule {self.schedule_numbers[segment.inputs, segment.outputs]}:"
+        yield indent(str(segment.work.scheduled), "  ")
+        yield from (f"ends because: {reason}" for reason in dict.fromkeys(self._endings(segment)))
+
+    def _nodes(self, segment: Segment[Addressed]) -> dict[Buffer, int]:
+        section = segment.work.section
+        return dict(zip((*section.inputs, *section.outputs), (*segment.inputs, *segment.outputs), strict=True))
+
+    def _accesses(self, segment: Segment[Addressed]) -> Iterator[str]:
+        addressed, nodes = segment.work, self._nodes(segment)
+        scheduled, contiguity = addressed.scheduled, addressed.scheduled.contiguity
+        widths = {value_id: window.width for window in addressed.windows for value_id, _ in window.members}
+        staged = zip(sorted(set(scheduled.schedule.staged)), addressed.tiles, strict=True)
+        widths |= {value_id: tile.outside.width for value_id, tile in staged}
+        lines: dict[tuple[Buffer, int], str] = {}
+        for walk in contiguity.walks:
+            access, width = contiguity.access(walk), widths.get(walk.value, 1)
+            node = self.graph[nodes[access.buffer]]
+            is_store, nbytes = isinstance(access, Store), width * access.dtype.bits / 8
+            text = (
+                f"{'writes' if is_store else 'reads'} {self._name(nodes[access.buffer], is_store)} "
+                f"({access.buffer.name}: {array_type(node)}), "
+                f"{nbytes:g} byte{'s' * (nbytes != 1)} at a time"
+            )
+            if width * access.dtype.bits < VECTOR_BITS:
+                text += f": {why_narrow(scheduled, walk, width)}"
+            lines.setdefault((access.buffer, width), text)
+        yield from lines.values()
+
+    def _name(self, node_id: int, is_written: bool) -> str:
+        node = self.graph[node_id]
+        if node_id in self.makers and not is_written:
+            return (
+                f"the {'partial results' if isinstance(node, Partial) else 'value'} from kernel {self.makers[node_id]}"
+            )
+        if is_written and node_id in self.graph.outputs:
+            return f"result {self.graph.outputs.index(node_id)}"
+        if isinstance(node, Input):
+            has_name = node.position < len(self.input_names) and self.input_names[node.position]
+            return f"`{self.input_names[node.position]}`" if has_name else f"input {node.position}"
+        if isinstance(node, Result) and isinstance(call := self.graph[node.operands[0]], Call):
+            return f"the result of {call.primitive}{_at(call.source)}"
+        return f"{'partial results' if isinstance(node, Partial) else 'the value'}{_at(node.source)}"
+
+    def _endings(self, segment: Segment[Addressed]) -> Iterator[str]:
+        yield from segment.boundaries
+        for output in segment.outputs:
+            if output in self.graph.outputs:
+                yield "it makes a result of the function"
+            views = [user for user in self.users[output] if isinstance(self.graph[user], View)]
+            for node in (self.graph[user] for each in (output, *views) for user in self.users[each]):
+                if isinstance(node, Call):
+                    yield f"{node.primitive}{_at(node.source)} needs its result in memory"
+        readers = sorted({number for output in segment.outputs for number in self.readers[output]})
+        if readers:
+            yield f"its result is read by kernel {listed(readers)}"

@@ -1,0 +1,1 @@
+"""The JAX primitives that fusetrace adds, and how they behave under JAX's transformations."""

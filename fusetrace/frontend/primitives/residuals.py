@@ -1,0 +1,115 @@
+"""Chooses what the forward pass of a call saves for its backward pass.
+
+Left alone, JAX saves nearly every intermediate, and each is a store that a fused kernel would not have needed.
+We save the results of library calls and reductions, and recompute the cheap values between them.
+"""
+
+import functools
+import itertools
+import weakref
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend import core
+
+from fusetrace import compat
+from fusetrace.compat import Jaxpr
+from fusetrace.frontend.primitives.jaxprs import INLINED, last_uses, piece_of
+from fusetrace.tracer.opaque import FREE, LIBRARY
+from fusetrace.tracer.rules import ARRAY_RULES, FAMILIES, TRANSPARENT_RULES
+
+_CHEAP = frozenset().union(
+    *(FAMILIES[family] for family in ("elementwise", "data movement", "random numbers")),
+    TRANSPARENT_RULES,
+    ("gather", "dynamic_slice"),
+)
+_JAXS_OWN = frozenset().union(ARRAY_RULES, TRANSPARENT_RULES, LIBRARY, FREE)
+_BODY_PARAM = {"jit": "jaxpr", "scan": "jaxpr", "shard_map": "jaxpr", "cond": "branches"}
+# Control flow would run twice under a checkpoint. With the other two, the user has chosen the residuals.
+_KEPT_OUTSIDE = frozenset(("scan", "while", "cond", "shard_map", "remat2", "custom_vjp_call"))
+
+# JAX caches derivatives by the identity of a jaxpr, so one jaxpr must always give the same object.
+_rewritten: weakref.WeakKeyDictionary[Jaxpr, Jaxpr] = weakref.WeakKeyDictionary()
+
+
+def recompute_cheap_values(jaxpr: Jaxpr) -> Jaxpr:
+    """The same function, with each stretch of plain equations under a `jax.checkpoint` that saves the costly ones."""
+    if jaxpr not in _rewritten:
+        _rewritten[jaxpr] = compat.replace_in_jaxpr(jaxpr, eqns=_checkpointed(compat.open_jaxpr(jaxpr)[0]))
+    return _rewritten[jaxpr]
+
+
+def _checkpointed(jaxpr: Jaxpr) -> list[core.JaxprEqn]:
+    if jaxpr.is_high:  # Primitives that users define through `hijax` need not have the rules of a checkpoint.
+        return list(jaxpr.eqns)
+    last_use = last_uses(jaxpr)
+    rewritten: list[core.JaxprEqn] = []
+    end = 0
+    for is_plain, group in itertools.groupby(jaxpr.eqns, functools.partial(_is_plain, jaxpr)):
+        eqns = list(group)
+        end += len(eqns)
+        if not is_plain:
+            rewritten.extend(map(_with_bodies_rewritten, eqns))
+            continue
+        body = piece_of(jaxpr, eqns, [var for eqn in eqns for var in eqn.outvars if last_use.get(var, -1) >= end])
+        params = {"jaxpr": body, "prevent_cse": False, "differentiated": False, "policy": _is_costly}
+        source, remat_p = compat.without_scopes(eqns[0].source_info), core.primitives.remat_p
+        rewritten.append(core.new_jaxpr_eqn(body.invars, body.outvars, remat_p, params, set(), source, eqns[0].ctx))
+    return rewritten
+
+
+def _is_plain(whole: Jaxpr, eqn: core.JaxprEqn) -> bool:
+    if eqn.effects or eqn.primitive.name in _KEPT_OUTSIDE:
+        return False
+    if not all(_survives_saving(atom.aval) for atom in (*eqn.invars, *eqn.outvars)):
+        return False
+    if _has_users_derivative(eqn) and not _derivative_is_plain(whole, eqn):
+        return False
+    return all(_is_plain(body, inner) for body in core.jaxprs_in_params(eqn.params) for inner in body.eqns)
+
+
+def _survives_saving(aval: Any) -> bool:
+    """A checkpoint puts what it saves through `reduce_precision`, which refuses complex and overflows in float8."""
+    dtype = getattr(aval, "dtype", None)
+    if dtype is None or not jax.dtypes.issubdtype(dtype, jnp.inexact):
+        return True
+    return jax.dtypes.issubdtype(dtype, jnp.floating) and dtype.itemsize > 1
+
+
+def _has_users_derivative(eqn: core.JaxprEqn) -> bool:
+    return eqn.primitive.name == "custom_jvp_call" or eqn.primitive.name not in _JAXS_OWN
+
+
+def _derivative_is_plain(whole: Jaxpr, eqn: core.JaxprEqn) -> bool:
+    """A checkpoint would refuse or repeat the effects of a derivative rule, and they show only once it is traced."""
+    try:
+        derivative = compat.jvp_of(piece_of(whole, [eqn], eqn.outvars))
+    except Exception:  # It may have no derivative, which is no error unless the program asks for one.
+        return False
+    return not derivative.effects and _all_survive_saving(derivative)
+
+
+def _all_survive_saving(jaxpr: Jaxpr) -> bool:
+    return all(
+        all(_survives_saving(var.aval) for var in eqn.outvars)
+        and all(map(_all_survive_saving, compat.inner_jaxprs(eqn)))
+        for eqn in jaxpr.eqns
+    )
+
+
+def _with_bodies_rewritten(eqn: core.JaxprEqn) -> Any:
+    name = _BODY_PARAM.get(eqn.primitive.name)
+    if name is None:
+        return eqn
+    old = eqn.params[name]
+    new = tuple(map(recompute_cheap_values, old)) if isinstance(old, tuple) else recompute_cheap_values(old)
+    return eqn.replace(params={**eqn.params, name: new})
+
+
+def _is_costly(primitive: core.Primitive, /, *operand_types: Any, **params: Any) -> bool:
+    if primitive.name in INLINED:
+        return any(
+            _is_costly(eqn.primitive, **eqn.params) for body in core.jaxprs_in_params(params) for eqn in body.eqns
+        )
+    return primitive.name not in _CHEAP

@@ -1,0 +1,171 @@
+"""The whole compiler, as one tuple of passes, and as a value that users can change."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from fusetrace.ir.nodes import Graph, Node
+from fusetrace.ir.program import Program, Rejected
+from fusetrace.ir.section import Section, Value
+from fusetrace.ir.target import MOST_BLOCKS, Target, resolve_target
+from fusetrace.ir.verifier import VerificationError
+from fusetrace.codegen.emit import emit
+from fusetrace.kernels.lower import lower
+from fusetrace.ir.plan import Launch, Plan
+from fusetrace.kernels.statements import Routine
+from fusetrace.passes import verify as checks
+from fusetrace.passes.arithmetic import choose_arithmetic
+from fusetrace.passes.broadcast import analyse_broadcast
+from fusetrace.passes.bundle import bundle_launches
+from fusetrace.passes.contiguity import analyse_contiguity
+from fusetrace.passes.contractions import place_contractions
+from fusetrace.passes.control_flow.optimise import optimise_control_flow
+from fusetrace.passes.domain import find_domain
+from fusetrace.passes.in_place import overwrite_dead_arrays
+from fusetrace.passes.index import derive_indices
+from fusetrace.passes.manager import Pass, blaming, run_passes, verify_is_graph
+from fusetrace.passes.reductions import merge_reductions
+from fusetrace.passes.schedule import choose_schedule
+from fusetrace.passes.segment import segment
+from fusetrace.passes.simplify import simplify
+from fusetrace.passes.updates.choose import choose_updates
+
+
+def _on_each_segment(name: str, run: Callable[[Any, Target], Any], check: Callable[[Any, Target], None]) -> Pass:
+    return Pass(name, _for_each_work(run), _for_each_work(check))
+
+
+def _for_each_work(step: Callable[[Any, Target], Any]) -> Callable[[Program[Any], Target], Program[Any]]:
+    def on_one(work: Any, target: Target) -> Any:
+        with blaming(_parts(work)):
+            result = step(work, target)
+            if isinstance(result, Rejected):
+                raise VerificationError(result.reason)
+        return result
+
+    return lambda program, target: program.map(lambda work: on_one(work, target))
+
+
+def _parts(work: Any) -> Iterable[Node | Value]:
+    if isinstance(work, Graph):
+        return work.nodes
+    holder = work.addressed if isinstance(work, Routine) else work
+    return (holder if isinstance(holder, Section) else holder.section).values
+
+
+def _verify_bundles(program: Program[Any], target: Target) -> None:
+    checks.verify_order(program)
+    program.map(lambda scheduled: checks.verify_schedule(scheduled, target))
+
+
+def _verify_routine(routine: Routine, target: Target) -> None:
+    if routine.shared_bytes > target.shared_bytes_per_block:
+        raise VerificationError(
+            f"a block needs {routine.shared_bytes} bytes of shared memory; {target.shared_bytes_per_block} fit"
+        )
+
+
+def _verify_plan(plan: Plan, target: Target) -> None:
+    for step in plan.steps:
+        if isinstance(step, Launch) and step.kernel.buffer_count != len(step.inputs) + len(step.outputs):
+            raise VerificationError(f"{step.kernel.name} is launched with the wrong number of buffers")
+        if isinstance(step, Launch) and step.kernel.grid[0] > MOST_BLOCKS:
+            raise VerificationError(f"{step.kernel.name} has a grid of {step.kernel.grid[0]} blocks")
+
+
+PIPELINE = (
+    Pass("simplify", simplify, verify_is_graph),
+    Pass("control_flow", optimise_control_flow, verify_is_graph),
+    Pass("updates", choose_updates, verify_is_graph),
+    Pass("contractions", place_contractions, verify_is_graph),
+    Pass("reductions", merge_reductions, verify_is_graph),
+    Pass("arithmetic", choose_arithmetic, verify_is_graph),
+    Pass("segment", segment, checks.verify_segments),
+    _on_each_segment("domain", lambda body, _: find_domain(body), checks.verify_section),
+    _on_each_segment("broadcast", lambda section, _: analyse_broadcast(section), checks.verify_broadcast),
+    _on_each_segment("contiguity", lambda broadcast, _: analyse_contiguity(broadcast), checks.verify_contiguity),
+    _on_each_segment("schedule", choose_schedule, checks.verify_schedule),
+    Pass("bundle", bundle_launches, _verify_bundles),
+    Pass("in_place", overwrite_dead_arrays, _verify_bundles),
+    _on_each_segment("index", lambda scheduled, _: derive_indices(scheduled), checks.verify_indices),
+    _on_each_segment("lower", lower, _verify_routine),
+    Pass("emit", emit, _verify_plan),
+)
+
+
+@dataclass(frozen=True)
+class Pipeline:
+    """Passes in order, each with a name of its own. The methods return a changed copy."""
+
+    passes: tuple[Pass, ...]
+    _for_bodies: Pipeline | None = field(default=None, repr=False)
+    """What compiles loops' and branches' bodies instead, where these passes replay the stages of one graph."""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "passes", tuple(self.passes))
+        for step in self.passes:
+            if not isinstance(step, Pass):
+                raise TypeError(f"a pipeline holds passes, such as ft.Pass(name, function), not {step!r}")
+            if self.names.count(step.name) > 1 or (step.name == "trace" and step is not self.passes[0]):
+                raise ValueError(f"the pipeline already has a pass named {step.name!r}")
+
+    @classmethod
+    def default(cls) -> Pipeline:
+        """The passes that `fusetrace.jit` runs."""
+        return cls(PIPELINE)
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return tuple(getattr(step, "name", "") for step in self.passes)
+
+    def __iter__(self) -> Iterator[Pass]:
+        return iter(self.passes)
+
+    def __contains__(self, item: object) -> bool:
+        return item in self.names or item in self.passes
+
+    def __len__(self) -> int:
+        return len(self.passes)
+
+    def __getitem__(self, name: str) -> Pass:
+        return self.passes[self._position(name)]
+
+    def __repr__(self) -> str:
+        return f"<Pipeline: {', '.join(self.names)}>"
+
+    def until(self, name: str) -> Pipeline:
+        """The passes up to this one, and including it."""
+        return Pipeline(self.passes[: self._end_of(name)], self._for_bodies)
+
+    def insert(self, step: Pass, *, after: str | None = None, before: str | None = None) -> Pipeline:
+        if after is not None and before is None:
+            position = self._end_of(after)
+        elif before is not None and after is None:
+            position = self._position(before)
+        else:
+            raise TypeError("say where the pass goes, with either `after` or `before`")
+        return Pipeline((*self.passes[:position], step, *self.passes[position:]), self._for_bodies)
+
+    def replace(self, step: Pass) -> Pipeline:
+        """With this pass in place of the one of its name, whose verifier it keeps unless it has its own."""
+        position = self._position(step.name)
+        checked = Pass(step.name, step.run, step.verify or self.passes[position].verify)
+        return Pipeline((*self.passes[:position], checked, *self.passes[position + 1 :]), self._for_bodies)
+
+    def run(self, graph: Graph, target: Target | str) -> Mapping[str, Any]:
+        """Every stage by name, from "trace", which is the graph itself. Each is verified."""
+        return run_passes(self.passes, graph, resolve_target(target), verify=True)
+
+    def _end_of(self, name: str) -> int:
+        return 0 if name == "trace" and name not in self else self._position(name) + 1
+
+    def _position(self, name: str) -> int:
+        if name not in self.names:
+            raise KeyError(f"there is no pass named {name!r}; the passes are {', '.join(self.names)}")
+        return self.names.index(name)
+
+
+def pipeline_for_bodies(pipeline: Pipeline) -> Pipeline:
+    return pipeline._for_bodies or pipeline

@@ -1,0 +1,69 @@
+"""What a random program reached: its ops and types, and the kinds of value and schedule in its kernels."""
+
+import re
+from collections.abc import Iterator
+
+from fusetrace.frontend.stages.lowered import Lowered
+from fusetrace.ir.section import Apply, Folded
+from fusetrace.ir.schedule import PIECES, Scheduled, folded_by
+from fusetrace.testing.fuzzer.program import Program, Value
+
+
+def features(program: Program, lowered: Lowered) -> frozenset[str]:
+    """Each is a family and a name, such as "op: exp"."""
+    segments = list(lowered.stages["bundle"].segments())
+    reached = {feature for segment in segments for feature in _of_section(segment.work)}
+    reached.update(f"library call: {name}" for name in lowered.library_calls)
+    arrays = [value.array for value in program.values if value.array]
+    traits = {
+        "several segments": len(segments) > 1,
+        "segments that share a launch": len(segments) > len(lowered.kernels),
+        "several outputs": len(program.outputs) > 1,
+        "gradient": program.gradient,
+        "donated arguments": program.donated,
+        "complex numbers": any(value.is_complex for value in program.values),
+        "a matrix product": any(re.search("einsum| @ ", value.expression) for value in program.values),
+        "an update": any(re.search(r"\.(set|add|multiply)\(|update_slice", v.expression) for v in program.values),
+        "a loop or a branch": any(map(_control_flow, program.values)),
+        "nested loops or branches": any(len(_control_flow(value)) > 1 for value in program.values),
+        "random target": program.target,
+        "random cuts and schedules": program.pipeline_seed is not None,
+        "strided argument": any(array.strides for array in arrays),
+        "empty value": any(0 in value.shape for value in program.values),
+        "rank 0": any(not value.shape for value in program.values),
+        "rank 5 or more": any(len(value.shape) >= 5 for value in program.values),
+        "small integers only": all(array.values in ("integers", "indices", "distinct") for array in arrays),
+        "NaN, infinities or extremes": any(array.values == "special" for array in arrays),
+    }
+    return frozenset(reached | {f"program: {name}" for name, holds in traits.items() if holds})
+
+
+def _control_flow(value: Value) -> list[str]:
+    return re.findall(r"lax\.(scan|fori_loop|while_loop|cond|switch)\(", value.expression)
+
+
+def _of_section(scheduled: Scheduled) -> Iterator[str]:
+    schedule = scheduled.schedule
+    for value in scheduled.section.values:
+        yield f"value: {type(value).__name__}"
+        yield f"dtype: {value.dtype.name}"
+        if isinstance(value, Apply):
+            yield f"op: {value.op}"
+        if isinstance(value, Folded):
+            tilings = [schedule.tilings[number] for number in folded_by(schedule, value)]
+            spanned = (piece for piece in PIECES for tiling in tilings if getattr(tiling, piece) > 1)
+            yield from (f"fold: {type(value).__name__} across {piece}s" for piece in spanned)
+            yield f"reducer: {value.reducer.name}"
+    settings = {
+        "vectors": any(tiling.lane > 1 for tiling in schedule.tilings),
+        "a tile transposed in registers": sum(tiling.lane > 1 for tiling in schedule.tilings) > 1,
+        "a ragged last tile": any(tiling.covered > tiling.extent for tiling in schedule.tilings),
+        "a serial loop": any(tiling.step > 1 for tiling in schedule.tilings),
+        "a cluster": schedule.cluster > 1,
+        "values kept in registers": schedule.kept and not schedule.keep_in_shared,
+        "values kept in shared memory": schedule.kept and schedule.keep_in_shared,
+        "tiles staged in shared memory": schedule.staged,
+        "rows shifted to a vector boundary": schedule.align_to is not None,
+        "prefetch": schedule.prefetch,
+    }
+    yield from (f"schedule: {name}" for name, used in settings.items() if used)
