@@ -13,19 +13,18 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from benchmarks.cost_model import measure_candidates
-from benchmarks.kernels import measure_kernels
-from benchmarks.whole_programs import measure_models
-from benchmarks.whole_programs import measure_programs
 from benchmarks.calls import measure_runtime
-from benchmarks.kernels.chart import chart
+from benchmarks.cost_model import measure_candidates
 from benchmarks.cost_model.regret import recosted, regret_report
-from benchmarks.report import one_line, problems, report
 from benchmarks.harness.supervisor import Settings, supervise
-from benchmarks.kernels.sweep import SWEEP
-from benchmarks.targets import MODEL_SPEEDUPS
 from benchmarks.harness.timing import TIMERS
+from benchmarks.kernels import measure_kernels
+from benchmarks.kernels.chart import chart
+from benchmarks.kernels.sweep import SWEEP
 from benchmarks.kernels.workloads import WORKLOADS
+from benchmarks.report import one_line, problems, report
+from benchmarks.targets import MODEL_SPEEDUPS
+from benchmarks.whole_programs import measure_models, measure_programs
 
 RESULTS_VERSION = 1
 

@@ -4,9 +4,8 @@ import math
 import statistics
 from collections.abc import Iterable, Sequence
 
-from benchmarks.harness.markdown import number, table
 from benchmarks.cost_model.regret import as_recorded, regret_report
-from benchmarks.whole_programs.report_programs import programs_report, slowest_kernels
+from benchmarks.harness.markdown import number, table
 from benchmarks.harness.supervisor import Row
 from benchmarks.targets import (
     MODEL_FIRST_CALL_RATIO,
@@ -18,6 +17,7 @@ from benchmarks.targets import (
     SWEEP_MARGIN_US,
     TARGETS,
 )
+from benchmarks.whole_programs.report_programs import programs_report, slowest_kernels
 
 LABELS = {
     "fusetrace": "fusetrace",

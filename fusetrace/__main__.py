@@ -2,7 +2,7 @@
 
 import sys
 
-from fusetrace.cli import main
+from fusetrace.cli.main import main
 
 if __name__ == "__main__":
     sys.exit(main(sys.argv[1:]))

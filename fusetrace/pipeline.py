@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from fusetrace.ir.nodes import Graph, Node
-from fusetrace.ir.program import Program, Rejected
-from fusetrace.ir.section import Section, Value
-from fusetrace.ir.target import MOST_BLOCKS, Target, resolve_target
-from fusetrace.ir.verifier import VerificationError
 from fusetrace.codegen.emit import emit
-from fusetrace.kernels.lower import lower
-from fusetrace.ir.plan import Launch, Plan
-from fusetrace.kernels.statements import Routine
+from fusetrace.ir.kernel.routine import Routine
+from fusetrace.ir.nodes import Graph
+from fusetrace.ir.plan import Plan
+from fusetrace.ir.program import Program
+from fusetrace.ir.target import Target, resolve_target
 from fusetrace.passes import verify as checks
 from fusetrace.passes.arithmetic import choose_arithmetic
 from fusetrace.passes.broadcast import analyse_broadcast
@@ -22,57 +19,29 @@ from fusetrace.passes.bundle import bundle_launches
 from fusetrace.passes.contiguity import analyse_contiguity
 from fusetrace.passes.contractions import place_contractions
 from fusetrace.passes.control_flow.optimise import optimise_control_flow
-from fusetrace.passes.domain import find_domain
 from fusetrace.passes.in_place import overwrite_dead_arrays
-from fusetrace.passes.index import derive_indices
-from fusetrace.passes.manager import Pass, blaming, run_passes, verify_is_graph
+from fusetrace.passes.index.derive import derive_indices
+from fusetrace.passes.kernel.barriers import place_barriers
+from fusetrace.passes.kernel.prefetch import prefetch_loads
+from fusetrace.passes.kernel.shared_memory import allocate_shared_memory
+from fusetrace.passes.lower.routine import lower
+from fusetrace.passes.manager import Pass, for_each_segment, pass_on_segments, run_passes, verify_is_graph
+from fusetrace.passes.planner import choose_schedules, find_domains
 from fusetrace.passes.reductions import merge_reductions
-from fusetrace.passes.schedule import choose_schedule
-from fusetrace.passes.segment import segment
+from fusetrace.passes.segment.segmenter import segment
 from fusetrace.passes.simplify import simplify
 from fusetrace.passes.updates.choose import choose_updates
 
 
-def _on_each_segment(name: str, run: Callable[[Any, Target], Any], check: Callable[[Any, Target], None]) -> Pass:
-    return Pass(name, _for_each_work(run), _for_each_work(check))
+def _emit(program: Program[Routine], target: Target) -> Plan:
+    """A user's pipeline may go straight from "lower" to "emit", and the passes between are then run here."""
 
+    def finished(routine: Routine) -> Routine:
+        if routine.has_barriers:
+            return routine
+        return place_barriers(allocate_shared_memory(prefetch_loads(routine, target), target), target)
 
-def _for_each_work(step: Callable[[Any, Target], Any]) -> Callable[[Program[Any], Target], Program[Any]]:
-    def on_one(work: Any, target: Target) -> Any:
-        with blaming(_parts(work)):
-            result = step(work, target)
-            if isinstance(result, Rejected):
-                raise VerificationError(result.reason)
-        return result
-
-    return lambda program, target: program.map(lambda work: on_one(work, target))
-
-
-def _parts(work: Any) -> Iterable[Node | Value]:
-    if isinstance(work, Graph):
-        return work.nodes
-    holder = work.addressed if isinstance(work, Routine) else work
-    return (holder if isinstance(holder, Section) else holder.section).values
-
-
-def _verify_bundles(program: Program[Any], target: Target) -> None:
-    checks.verify_order(program)
-    program.map(lambda scheduled: checks.verify_schedule(scheduled, target))
-
-
-def _verify_routine(routine: Routine, target: Target) -> None:
-    if routine.shared_bytes > target.shared_bytes_per_block:
-        raise VerificationError(
-            f"a block needs {routine.shared_bytes} bytes of shared memory; {target.shared_bytes_per_block} fit"
-        )
-
-
-def _verify_plan(plan: Plan, target: Target) -> None:
-    for step in plan.steps:
-        if isinstance(step, Launch) and step.kernel.buffer_count != len(step.inputs) + len(step.outputs):
-            raise VerificationError(f"{step.kernel.name} is launched with the wrong number of buffers")
-        if isinstance(step, Launch) and step.kernel.grid[0] > MOST_BLOCKS:
-            raise VerificationError(f"{step.kernel.name} has a grid of {step.kernel.grid[0]} blocks")
+    return emit(program.map(finished), target)
 
 
 PIPELINE = (
@@ -83,15 +52,18 @@ PIPELINE = (
     Pass("reductions", merge_reductions, verify_is_graph),
     Pass("arithmetic", choose_arithmetic, verify_is_graph),
     Pass("segment", segment, checks.verify_segments),
-    _on_each_segment("domain", lambda body, _: find_domain(body), checks.verify_section),
-    _on_each_segment("broadcast", lambda section, _: analyse_broadcast(section), checks.verify_broadcast),
-    _on_each_segment("contiguity", lambda broadcast, _: analyse_contiguity(broadcast), checks.verify_contiguity),
-    _on_each_segment("schedule", choose_schedule, checks.verify_schedule),
-    Pass("bundle", bundle_launches, _verify_bundles),
-    Pass("in_place", overwrite_dead_arrays, _verify_bundles),
-    _on_each_segment("index", lambda scheduled, _: derive_indices(scheduled), checks.verify_indices),
-    _on_each_segment("lower", lower, _verify_routine),
-    Pass("emit", emit, _verify_plan),
+    Pass("domain", find_domains, for_each_segment(checks.verify_section)),
+    pass_on_segments("broadcast", lambda section, _: analyse_broadcast(section), checks.verify_broadcast),
+    pass_on_segments("contiguity", lambda broadcast, _: analyse_contiguity(broadcast), checks.verify_contiguity),
+    Pass("schedule", choose_schedules, for_each_segment(checks.verify_schedule)),
+    Pass("bundle", bundle_launches, checks.verify_bundles),
+    Pass("in_place", overwrite_dead_arrays, checks.verify_bundles),
+    pass_on_segments("index", lambda scheduled, _: derive_indices(scheduled), checks.verify_indices),
+    pass_on_segments("lower", lower, checks.verify_lowered),
+    pass_on_segments("prefetch", prefetch_loads, checks.verify_lowered),
+    pass_on_segments("shared_memory", allocate_shared_memory, checks.verify_allocated),
+    pass_on_segments("barriers", place_barriers, checks.verify_synchronised),
+    Pass("emit", _emit, checks.verify_plan),
 )
 
 

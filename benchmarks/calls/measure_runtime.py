@@ -19,8 +19,8 @@ from xml.etree import ElementTree
 import jax
 import jax.numpy as jnp
 
-from benchmarks.harness.compiling import attempt, describe_machine
 from benchmarks.calls.runtime_jobs import FAMILIES, JITS, TINY_WORKLOADS, torch_device
+from benchmarks.harness.compiling import attempt, describe_machine
 from benchmarks.harness.supervisor import Reporter, Row, Settings
 from benchmarks.harness.timing import device_times
 from benchmarks.kernels.workloads import WORKLOADS

@@ -10,23 +10,23 @@ from typing import Any
 
 import jax
 
+from benchmarks.cost_model.open_segments import OpenSegment, open_segments
 from benchmarks.harness.compiling import Outcome, attempt, compile_with, describe_machine, require_working_device
 from benchmarks.harness.inputs import make_inputs
-from benchmarks.kernels.measure_kernels import CASES, Copy
-from benchmarks.cost_model.open_segments import OpenSegment, open_segments
 from benchmarks.harness.supervisor import Reporter, Row, Settings
 from benchmarks.harness.timing import device_times
 from benchmarks.harness.workers import workers
+from benchmarks.kernels.measure_kernels import CASES, Copy
 from benchmarks.kernels.workloads import floor_bytes
 from fusetrace import CompileError, Schedule, SetupError, Target
-from fusetrace.ir.section import Access
 from fusetrace.ir.plan import Launch, Plan
+from fusetrace.ir.section import Access
 from fusetrace.runtime import nvrtc
 from fusetrace.runtime.backends import resolve_backend, target_for
 from fusetrace.timing import TimingError
 from fusetrace.tuning.candidates import kind_of
+from fusetrace.tuning.comparison import Comparison, CompilePool, kernel_us
 from fusetrace.tuning.records import schedule_record
-from fusetrace.tuning.comparison import Trial, Workshop, kernel_us
 
 BATCH = 6
 """Cases that are on the device together, and share a profiler session."""
@@ -50,11 +50,13 @@ def measure(names: Sequence[str], settings: Settings, reporter: Reporter) -> Non
         target = target_for(backend)
         pending = {pool.submit(prepare, name, target, settings.per_kind): name for name in names}
         reporter.machine(describe_machine(settings) | {"target": dataclasses.asdict(target)})
-        with Workshop(backend) as workshop:
+        with CompilePool(backend) as compile_pool:
             while pending:
                 wait(pending, return_when=FIRST_COMPLETED)
                 ready = [job for job in pending if job.done()][:BATCH]
-                measure_batch({pending.pop(job): attempt(job.result) for job in ready}, workshop, settings, reporter)
+                measure_batch(
+                    {pending.pop(job): attempt(job.result) for job in ready}, compile_pool, settings, reporter
+                )
 
 
 def prepare(name: str, target: Target, per_kind: int) -> list[Prepared]:
@@ -96,13 +98,15 @@ def _describe(segment: OpenSegment, schedule: Schedule, plan: Plan) -> Row:
     return record
 
 
-def measure_batch(cases: Mapping[str, Outcome], workshop: Workshop, settings: Settings, reporter: Reporter) -> None:
+def measure_batch(
+    cases: Mapping[str, Outcome], compile_pool: CompilePool, settings: Settings, reporter: Reporter
+) -> None:
     entries: dict[str, _Entry] = {}
     for name, prepared in cases.items():
         if prepared.error:
             reporter.row({"name": name, "error": prepared.error})
         else:
-            entries[name] = _Entry(name, prepared.value, workshop)
+            entries[name] = _Entry(name, prepared.value, compile_pool)
     calls: dict[Any, Callable[[], Any]] = {"copy": Copy(settings).call()}
     for entry in entries.values():
         entry.wait()
@@ -117,7 +121,7 @@ def measure_batch(cases: Mapping[str, Outcome], workshop: Workshop, settings: Se
         else:
             calls |= checked.value
     try:
-        timings = workshop.run(device_times, calls, settings.repeats, settings.timer)
+        timings = compile_pool.run(device_times, calls, settings.repeats, settings.timer)
     except TimingError as error:
         for name in entries:
             reporter.row({"name": name, "error": str(error)})
@@ -138,14 +142,14 @@ def measure_batch(cases: Mapping[str, Outcome], workshop: Workshop, settings: Se
 class _Entry:
     """One case, from when it starts to compile."""
 
-    def __init__(self, name: str, segments: Sequence[Prepared], workshop: Workshop) -> None:
+    def __init__(self, name: str, segments: Sequence[Prepared], compile_pool: CompilePool) -> None:
         self.name, self.segments = name, segments
         self.fn, self.specs = CASES[name]()
-        self._xla = workshop.start(self._compile_baseline)
-        self._trials = [Trial(segment.plans[0], workshop) for segment in segments]
+        self._xla = compile_pool.start(self._compile_baseline)
+        self._comparisons = [Comparison(segment.plans[0], compile_pool) for segment in segments]
         self._jobs: list[list[Future[Any]]] = [
-            [trial.reference, *map(trial.compile, segment.plans[1:])]
-            for trial, segment in zip(self._trials, segments, strict=True)
+            [comparison.reference, *map(comparison.compile, segment.plans[1:])]
+            for comparison, segment in zip(self._comparisons, segments, strict=True)
         ]
 
     def _compile_baseline(self) -> Callable[[], Any]:
@@ -158,11 +162,13 @@ class _Entry:
     def check(self) -> dict[Any, Callable[[], Any]]:
         """The calls to time. A candidate that fails, or that gives other results, gets an "error" instead."""
         calls: dict[Any, Callable[[], Any]] = {(self.name,): self._xla.result()}
-        for number, (segment, trial, jobs) in enumerate(zip(self.segments, self._trials, self._jobs, strict=True)):
-            trial.prepare()
+        for number, (segment, comparison, jobs) in enumerate(
+            zip(self.segments, self._comparisons, self._jobs, strict=True)
+        ):
+            comparison.prepare()
             for place, (candidate, job) in enumerate(zip(segment.record["candidates"], jobs, strict=True)):
-                if objection := trial.objection(job):
+                if objection := comparison.objection(job):
                     candidate["error"] = objection
                 else:
-                    calls[self.name, number, place] = trial.timed_call(job.result())
+                    calls[self.name, number, place] = comparison.timed_call(job.result())
         return calls

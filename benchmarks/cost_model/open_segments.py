@@ -8,19 +8,20 @@ from typing import Any
 
 import fusetrace
 from fusetrace import Schedule, ScheduleError, Target
+from fusetrace.ir.analyses import Contiguity
 from fusetrace.ir.nodes import Fold, Graph, Input, Node, Partial, Reduce
-from fusetrace.ir.program import Bundle, Evaluate, Program, Rejected, Segment
-from fusetrace.ir.section import Section, StoreParts
 from fusetrace.ir.plan import Plan
+from fusetrace.ir.program import Bundle, Evaluate, Program, Rejected, Segment
+from fusetrace.ir.schedule import Scheduled, part_count
+from fusetrace.ir.section import Section, StoreParts
 from fusetrace.passes.broadcast import analyse_broadcast
-from fusetrace.passes.contiguity import Contiguity, analyse_contiguity
-from fusetrace.passes.domain import find_domain
-from fusetrace.passes.schedule import Scheduled, choose_schedule, ranked_schedules
+from fusetrace.passes.contiguity import analyse_contiguity
+from fusetrace.passes.planner import Planner
 from fusetrace.passes.schedule.edit import with_schedule
-from fusetrace.ir.schedule import part_count
+from fusetrace.passes.schedule.search import ranked_schedules
 from fusetrace.tuning.candidates import varied
-from fusetrace.tuning.isolate import emitted
 from fusetrace.tuning.inputs import inputs_of
+from fusetrace.tuning.isolate import emitted
 from fusetrace.tuning.records import segment_key
 
 _BREADTH = 120
@@ -127,7 +128,7 @@ class OpenSegment:
         return replace(section, outputs=tuple(buffers.values()), values=values)
 
     def _scheduled_alone(self, graph: Graph) -> Scheduled:
-        return choose_schedule(_analysed(find_domain(graph)), self.target)
+        return Planner(self.target).plan(graph)
 
 
 def _analysed(section: Section) -> Contiguity:

@@ -6,11 +6,11 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
 
-from benchmarks.harness.markdown import number, table
-from benchmarks.kernels.measure_kernels import CASES
 from benchmarks.cost_model.open_segments import OpenSegment, open_segments
+from benchmarks.harness.markdown import number, table
 from benchmarks.harness.supervisor import Row
 from benchmarks.harness.workers import workers
+from benchmarks.kernels.measure_kernels import CASES
 from fusetrace import Target
 from fusetrace.tuning.records import schedule_from, schedule_record
 

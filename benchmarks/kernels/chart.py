@@ -4,8 +4,8 @@ import math
 import statistics
 from html import escape
 
-from benchmarks.report import LABELS, multiple
 from benchmarks.harness.supervisor import Row
+from benchmarks.report import LABELS, multiple
 
 WIDTH, LEFT, RIGHT, TOP, LINE = 800, 200, 770, 92, 19
 COLOURS = {"fusetrace": "#0b63ce", "xla": "#d9730d", "torch": "#6b7280"}

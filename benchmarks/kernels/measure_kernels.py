@@ -13,10 +13,10 @@ from benchmarks.harness.agreement import disagreement
 from benchmarks.harness.compiling import attempt, attempt_all, compile_with, describe_machine, require_working_device
 from benchmarks.harness.inputs import filler, make_inputs
 from benchmarks.harness.supervisor import Reporter, Row, Settings
-from benchmarks.kernels.sweep import SWEEP
 from benchmarks.harness.timing import device_times
-from benchmarks.kernels.torch_peer import TorchPeer
 from benchmarks.harness.workers import passes_in_parallel, with_fixed_sizes
+from benchmarks.kernels.sweep import SWEEP
+from benchmarks.kernels.torch_peer import TorchPeer
 from benchmarks.kernels.workloads import WORKLOADS, floor_bytes
 from fusetrace import Pipeline
 from fusetrace.timing import TimingError

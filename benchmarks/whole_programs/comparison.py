@@ -14,10 +14,10 @@ import numpy as np
 import fusetrace
 from benchmarks.harness.agreement import program_disagreement, program_tolerance
 from benchmarks.harness.compiling import RIVALS, attempt, compile_with
-from benchmarks.whole_programs.measure_models import group_kernels
 from benchmarks.harness.supervisor import Row, Settings
-from benchmarks.targets import MODEL_SPEEDUPS, PROGRAM_SPEEDUPS
 from benchmarks.harness.timing import device_times
+from benchmarks.targets import MODEL_SPEEDUPS, PROGRAM_SPEEDUPS
+from benchmarks.whole_programs.measure_models import group_kernels
 from fusetrace.errors import UnsupportedError
 from fusetrace.timing import Timing
 from fusetrace.tuning.agreement import comparer
@@ -34,7 +34,7 @@ Calls = Mapping[str, Callable[[], Any]]
 
 
 @dataclass(frozen=True)
-class Contest:
+class Comparison:
     args: Sequence[Any]
     compiled: dict[str, jax.stages.Compiled]
     """By the name of the compiler or the peer."""
@@ -43,8 +43,7 @@ class Contest:
 
 
 def build(name: str, tiny: bool) -> tuple[Callable[..., Any], Sequence[Any]]:
-    from benchmarks.whole_programs import contractions
-    from benchmarks.whole_programs import programs
+    from benchmarks.whole_programs import contractions, programs
 
     if name in MODEL_SPEEDUPS:
         from benchmarks.whole_programs.models import MODELS
@@ -54,11 +53,11 @@ def build(name: str, tiny: bool) -> tuple[Callable[..., Any], Sequence[Any]]:
 
 
 def compile_program(name: str, settings: Settings) -> None:
-    _contest(name, settings.tiny)
+    _comparison(name, settings.tiny)
 
 
 @functools.cache
-def _contest(name: str, tiny: bool) -> Contest:
+def _comparison(name: str, tiny: bool) -> Comparison:
     fn, args = build(name, tiny)
     jax.block_until_ready(args)
     compiled, figures = {}, {}
@@ -79,15 +78,15 @@ def _contest(name: str, tiny: bool) -> Contest:
             compiled[peer] = outcome.value
     for result in jax.tree.leaves(compiled["xla"].out_info):
         comparer(result.shape, result.dtype)  # Compiled now, while no other program is waiting for the GPU.
-    return Contest(args, compiled, figures, program_tolerance(jax.make_jaxpr(fn)(*args).jaxpr))
+    return Comparison(args, compiled, figures, program_tolerance(jax.make_jaxpr(fn)(*args).jaxpr))
 
 
 def time_program(name: str, settings: Settings) -> Row:
     """The figures of each compiler and peer, by its name."""
-    contest = _contest(name, settings.tiny)
-    calls = {by: functools.partial(compiled, *contest.args) for by, compiled in contest.compiled.items()}
-    figures = contest.figures
-    _check_first_calls(name, calls, contest)
+    comparison = _comparison(name, settings.tiny)
+    calls = {by: functools.partial(compiled, *comparison.args) for by, compiled in comparison.compiled.items()}
+    figures = comparison.figures
+    _check_first_calls(name, calls, comparison)
     is_whole = name in PROGRAM_SPEEDUPS
     if is_whole:
         for by, seconds in _wall_times(calls, settings.repeats).items():
@@ -101,26 +100,26 @@ def time_program(name: str, settings: Settings) -> Row:
     return figures | ({"profiler_error": profiled.error} if profiled.error else {})
 
 
-def _check_first_calls(name: str, calls: Calls, contest: Contest) -> None:
+def _check_first_calls(name: str, calls: Calls, comparison: Comparison) -> None:
     results = {}
     for by in RIVALS:
         start = time.perf_counter()
         results[by] = jax.block_until_ready(calls[by]())
-        contest.figures[by]["first_call_s"] += time.perf_counter() - start
+        comparison.figures[by]["first_call_s"] += time.perf_counter() - start
     ours, theirs = results["fusetrace"], results["xla"]
     if name in MODEL_SPEEDUPS:
-        wrong, distance = _model_disagreement(ours, theirs, _with_noisy_weights(contest), contest.tolerance)
+        wrong, distance = _model_disagreement(ours, theirs, _with_noisy_weights(comparison), comparison.tolerance)
     else:
-        wrong, distance = program_disagreement(ours, theirs, contest.tolerance)
-    contest.figures["fusetrace"] |= {"wrong": wrong, "distance": distance}
+        wrong, distance = program_disagreement(ours, theirs, comparison.tolerance)
+    comparison.figures["fusetrace"] |= {"wrong": wrong, "distance": distance}
 
 
-def _with_noisy_weights(contest: Contest) -> Any:
+def _with_noisy_weights(comparison: Comparison) -> Any:
     """XLA's step, with each weight moved by less than bfloat16 resolves."""
-    params, *others = contest.args
+    params, *others = comparison.args
     rng = np.random.default_rng(0)
     noisy = jax.tree.map(lambda w: (np.asarray(w) * (1 + 2**-9 * rng.uniform(-1, 1, w.shape))).astype(w.dtype), params)
-    return contest.compiled["xla"](noisy, *others)
+    return comparison.compiled["xla"](noisy, *others)
 
 
 def _model_disagreement(ours: Any, theirs: Any, noisy: Any, tolerance: float) -> tuple[str | None, float]:

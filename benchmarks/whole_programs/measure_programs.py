@@ -9,9 +9,9 @@ from concurrent.futures.process import BrokenProcessPool
 from typing import Any
 
 from benchmarks.harness.compiling import Outcome, attempt, describe_machine
-from benchmarks.whole_programs.comparison import compile_program, time_program
 from benchmarks.harness.supervisor import Reporter, Row, Settings, end_with_parent
 from benchmarks.targets import ATTENTION_TIMES, MATMUL_TIMES, PROGRAM_SPEEDUPS
+from benchmarks.whole_programs.comparison import compile_program, time_program
 
 JOBS = 9
 """On 16 cores, more large programs than this only slow each other down."""

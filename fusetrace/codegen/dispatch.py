@@ -3,25 +3,11 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from fusetrace.ir.section import Load, Section
-from fusetrace.kernels.statements import Routine
+from fusetrace.codegen.routine import parameters
+from fusetrace.ir.kernel.routine import Routine
 
 _MOST_SIZED_SEGMENTS = 4
-"""A launch of more works on parameters, whose sizes do not change, and has its sizes in its text."""
-
-
-def used_inputs(section: Section) -> list[int]:
-    """The positions of the inputs that are really loaded."""
-    loaded = {load.buffer for _, load in section.of_kind(Load)}
-    return [position for position, buffer in enumerate(section.inputs) if buffer in loaded]
-
-
-def parameters(section: Section) -> list[tuple[str, str]]:
-    """The type and name of each pointer that its function takes."""
-    inputs = [
-        (f"const {each.dtype}::storage*", each.name) for each in map(section.inputs.__getitem__, used_inputs(section))
-    ]
-    return inputs + [(f"{each.dtype}::storage*", each.name) for each in section.outputs]
+"""A launch with more is an optimiser's step or the like. Its sizes never change, so they are in its text."""
 
 
 class Dispatch:
@@ -33,12 +19,12 @@ class Dispatch:
         """What the launch must pass."""
         self.lines = ["unsigned block = blockIdx.x;"]
         self._takes_sizes = len(routines) <= _MOST_SIZED_SEGMENTS
-        self._threads = max(routine.addressed.scheduled.schedule.threads for routine in routines)
+        self._threads = max(routine.grid.threads for routine in routines)
         self._next_input, self._next_output, self._shares_output = 0, first_output, shares_output
 
-        copies = Counter(map(id, routines))
-        for number, routine in enumerate({id(routine): routine for routine in routines}.values()):
-            is_last, count = number == len(copies) - 1, copies[id(routine)]
+        copies = Counter(routines)
+        for number, (routine, count) in enumerate(copies.items()):
+            is_last = number == len(copies) - 1
             blocks = "" if is_last and count == 1 else self._blocks(routine)
             call = self._call(number, routine, count, blocks)
             if is_last:
@@ -55,25 +41,22 @@ class Dispatch:
         return f"buffers.sizes[{len(self.sizes) - 1}]"
 
     def _blocks(self, routine: Routine) -> str:
-        blocks = routine.addressed.scheduled.schedule.blocks
-        return (
-            f"unsigned({self._number(blocks)})" if routine.addressed.loops.size and self._takes_sizes else str(blocks)
-        )
+        blocks = routine.grid.blocks
+        return f"unsigned({self._number(blocks)})" if routine.grid.size and self._takes_sizes else str(blocks)
 
     def _call(self, number: int, routine: Routine, copies: int, blocks: str) -> list[str]:
-        scheduled, size = routine.addressed.scheduled, routine.addressed.loops.size
-        inputs, outputs = len(used_inputs(scheduled.section)), len(scheduled.section.outputs)
+        size, inputs, outputs = routine.grid.size, len(routine.inputs), len(routine.outputs)
         places = [(self._next_input + each, inputs) for each in range(inputs)]
         places += [(self._next_output + each, outputs) for each in range(outputs)]
         self._next_input += copies * inputs
         self._next_output += 0 if self._shares_output else copies * outputs
 
-        threads = scheduled.schedule.threads
+        threads = routine.grid.threads
         lines = [f"if (threadIdx.x >= {threads}) return;"] * (threads < self._threads)
         lines += [f"const unsigned segment = block / {blocks};"] * (copies > 1)
-        numbers = [f"block % {blocks}" if copies > 1 else "block", *([self._number(size.value)] if size else [])]
+        numbers = [f"block % {blocks}" if copies > 1 else "block", *([self._number(size[1])] if size else [])]
         *others, last = (
             f"({kind})buffers.at[{start}{f' + {stride}*segment' if copies > 1 else ''}]"
-            for (kind, _), (start, stride) in zip(parameters(scheduled.section), places, strict=True)
+            for (kind, _), (start, stride) in zip(parameters(routine), places, strict=True)
         )
         return [*lines, f"section{number}({', '.join(numbers)},", *(f"    {each}," for each in others), f"    {last});"]

@@ -3,8 +3,8 @@
 import zlib
 from collections.abc import Iterator, Sequence
 
-from fusetrace.ir.nodes import Constant, Graph, Map, Reducer
 from fusetrace.codegen.scalar import expression, literal
+from fusetrace.ir.nodes import Constant, Graph, Map, Reducer
 
 
 def _fingerprint(body: Graph, constants: Sequence[Constant] = ()) -> str:

@@ -44,6 +44,15 @@ def expression(
     return f"{dtype}::round({text})"
 
 
+def keeps_its_register(source: DType, target: DType, *, rounded: bool) -> bool:
+    """Whether a cast takes no instruction, as from bfloat16 to float32."""
+    if source == target:
+        return True
+    is_left_unrounded = target.is_float and not rounded
+    is_exact = target.bits >= 32 or is_left_unrounded or _holds_every_value(target, source)
+    return source.register == target.register and is_exact
+
+
 def literal(bits: int, dtype: DType) -> str:
     """The value with this bit pattern, as an atom of type `dtype.register`."""
     if dtype == BOOL:

@@ -7,15 +7,12 @@ from fusetrace.display.code import expression
 from fusetrace.display.drawing import CHARACTER_WIDTH
 from fusetrace.display.markup import Html, code_cell, figure, join, note, table, tag
 from fusetrace.display.sections import access_name
+from fusetrace.ir.addressed import Addressed, VectorAccess
 from fusetrace.ir.index import Guard, Index, Var
-from fusetrace.ir.section import Store, Update
+from fusetrace.ir.schedule import PIECES
+from fusetrace.ir.section import ScatterStore, Store
 from fusetrace.ir.target import WARP
 from fusetrace.ir.words import counted, listed, shortened
-from fusetrace.kernels.lower.context import c_condition, c_index
-from fusetrace.passes.index import Addressed
-from fusetrace.passes.index.staging import THREAD
-from fusetrace.passes.index.vectorise import Window
-from fusetrace.ir.schedule import PIECES
 
 _LINE_BYTES, _SECTOR_BYTES = 128, 32
 _MOST_LINES, _MOST_PICTURES = 8, 4
@@ -31,16 +28,16 @@ class Touch:
     length: float
 
 
-def first_touches(addressed: Addressed, window: Window) -> tuple[Touch, ...] | None:
+def first_touches(addressed: Addressed, vector: VectorAccess) -> tuple[Touch, ...] | None:
     """Those of the window's first instruction in the first warp of block 0. None if they depend on the data."""
     loops, schedule = addressed.loops, addressed.loops.schedule
-    whole = Var(THREAD, schedule.threads)
+    whole = Var("thread", schedule.threads)
     known = {whole, *loops.definitions(), *(var for piece in PIECES for var in loops.of_piece(piece))}
-    known.update(var for tile in addressed.tiles for var in tile.loops)
-    if not window.base.variables <= known:
+    known.update(var for tile in addressed.copies for var in tile.loops)
+    if not vector.base.variables <= known:
         return None
-    offset, width = (0, window.realign) if window.realign else window.chunks[0]
-    element = window.buffer.dtype.bits / 8
+    offset, width = (0, vector.realign) if vector.realign else vector.chunks[0]
+    element = vector.buffer.dtype.bits / 8
     sizes = {loops.size.var: loops.size.value} if loops.size else {}
     touches = []
     for thread in range(min(WARP, schedule.threads)):
@@ -48,9 +45,9 @@ def first_touches(addressed: Addressed, window: Window) -> tuple[Touch, ...] | N
         rest = thread
         for var in reversed(loops.of_piece("thread")):
             rest, point[var] = divmod(rest, var.extent)
-        base = window.base.evaluate(point)
-        address = base - base % (window.realign or 1) + offset
-        if 0 <= address < window.buffer.size and all(guard.holds(point) for guard in window.guards):
+        base = vector.base.evaluate(point)
+        address = base - base % (vector.realign or 1) + offset
+        if 0 <= address < vector.buffer.size and all(guard.holds(point) for guard in vector.guards):
             touches.append(Touch(thread, address * element, width * element))
     return tuple(touches)
 
@@ -87,11 +84,11 @@ def _picture(touches: tuple[Touch, ...]) -> Html:
     return figure(_LABELS + _LINE_BYTES * _PIXELS_PER_BYTE + 1, height, "the bytes that one warp touches", shapes)
 
 
-def _pictures(addressed: Addressed, windows: list[Window]) -> Html:
+def _pictures(addressed: Addressed, vectors: list[VectorAccess]) -> Html:
     alike: dict[tuple[Touch, ...], dict[str, None]] = {}
-    for window in windows:
-        if not window.buffer.is_tile and (touches := first_touches(addressed, window)):
-            alike.setdefault(touches, {})[window.buffer.name] = None
+    for vector in vectors:
+        if not vector.buffer.is_tile and (touches := first_touches(addressed, vector)):
+            alike.setdefault(touches, {})[vector.buffer.name] = None
     cards = []
     for touches, names in list(alike.items())[:_MOST_PICTURES]:
         moved = len({touch.start for touch in touches}) * touches[0].length
@@ -106,41 +103,41 @@ def _pictures(addressed: Addressed, windows: list[Window]) -> Html:
 
 
 def _row(is_store: bool, name: str, address: Index, guards: tuple[Guard, ...], moves: str) -> Html:
-    test = c_condition(guards)
+    test = " and ".join(map(str, guards))
     condition = tag("div", expression(shortened(f"if {test}", 300))) if test else None
     return tag(
         "tr",
         tag("td", access_name(is_store, name)),
         tag("td.number", moves),
-        code_cell(expression(shortened(c_index(address), 300)), condition),
+        code_cell(expression(shortened(str(address), 300)), condition),
     )
 
 
-def _in_order(addressed: Addressed) -> list[tuple[Window, bool]]:
+def _in_order(addressed: Addressed) -> list[tuple[VectorAccess, bool]]:
     """Each window, and whether it is stored. Tiles are filled first, and emptied last."""
-    windows = [(each, isinstance(addressed.section.values[each.members[0][0]], Store)) for each in addressed.windows]
-    for tile in addressed.tiles:
+    vectors = [(each, isinstance(addressed.section.values[each.members[0][0]], Store)) for each in addressed.vectors]
+    for tile in addressed.copies:
         if tile.is_store:
-            windows += [(tile.inside, False), (tile.outside, True)]
+            vectors += [(tile.inside, False), (tile.outside, True)]
         else:
-            windows = [(tile.outside, False), (tile.inside, True), *windows]
-    return windows
+            vectors = [(tile.outside, False), (tile.inside, True), *vectors]
+    return vectors
 
 
 def index_view(addressed: Addressed) -> Html:
     loops = addressed.loops
-    equations = [*loops.legend(), *(f"{axis} = {c_index(at)}" for axis, at in loops.axis_values().items())]
+    equations = [*loops.legend(), *(f"{axis} = {at!s}" for axis, at in loops.axis_values().items())]
     axes = [tag("tr", code_cell(expression(equation))) for equation in equations]
-    windows = _in_order(addressed)
+    vectors = _in_order(addressed)
     rows = []
-    for window, is_store in windows:
-        moves = f"{len(window.chunks)} x {window.width * window.buffer.dtype.bits / 8:g} B"
-        moves += ", realigned" * bool(window.realign)
-        rows.append(_row(is_store, window.buffer.name, window.base, window.guards, moves))
+    for vector, is_store in vectors:
+        moves = f"{len(vector.chunks)} x {vector.width * vector.buffer.dtype.bits / 8:g} B"
+        moves += ", realigned" * bool(vector.realign)
+        rows.append(_row(is_store, vector.buffer.name, vector.base, vector.guards, moves))
     rows += [
         _row(True, update.buffer.name, update.index, update.guards, "scatter")
-        for _, update in addressed.section.of_kind(Update)
+        for _, update in addressed.section.of_kind(ScatterStore)
     ]
     width = note("Indices have 64 bits.") if addressed.is_wide else None
-    pictures = _pictures(addressed, [window for window, _ in windows])
+    pictures = _pictures(addressed, [vector for vector, _ in vectors])
     return join(table([], axes, "listing"), table(["Access", "Moves", "At"], rows), width, pictures)

@@ -101,16 +101,16 @@ def axes_view(section: Section, shapes: Mapping[Buffer, Shape]) -> Html:
     """One diagram for each way of walking an array. A buffer that has no shape here is taken as flat."""
     if not section.axes:
         return note("There are no axes: one thread computes one point.")
-    walks: dict[tuple[Shape, Index], dict[str, None]] = {}
+    patterns: dict[tuple[Shape, Index], dict[str, None]] = {}
     for _, access in section.of_kind(Access):
         shape = shapes.get(access.buffer, (access.buffer.size,))
         if access.index.terms:
-            walks.setdefault((shape, access.index), {})[access.buffer.name] = None
+            patterns.setdefault((shape, access.index), {})[access.buffer.name] = None
     cards = []
-    for (shape, index), names in list(walks.items())[:_MOST_CARDS]:
+    for (shape, index), names in list(patterns.items())[:_MOST_CARDS]:
         coordinates = expression(f"[{', '.join(map(str, unflatten(index, shape)))}]")
         caption = tag("p", tag("code", tag("b", listed(names, 4))), " ", coordinates)
         cards.append(tag("div", caption, _diagram(section.axes, shape, index)))
-    rest = f" {len(walks) - _MOST_CARDS} more are not drawn." if len(walks) > _MOST_CARDS else ""
+    rest = f" {len(patterns) - _MOST_CARDS} more are not drawn." if len(patterns) > _MOST_CARDS else ""
     legend = "Above, an array's axes; below, the section's. The array is broadcast along a dashed axis."
     return join(tag("div.row", cards), note(legend, rest))

@@ -1,13 +1,17 @@
 """Highlighted IR and CUDA, and CUDA beside the user's lines."""
 
+import functools
+import itertools
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 
 from fusetrace.display.markup import Content, Html, code_cell, folded, join, lines, note, table, tag, tint
 from fusetrace.display.places import place
-from fusetrace.ir.words import counted
+from fusetrace.ir.kernel.printer import format_ops
+from fusetrace.ir.kernel.routine import Routine
 from fusetrace.ir.plan import PRELUDE_END
+from fusetrace.ir.words import counted
 
 _MOST_LINES = 600
 _QUOTE = re.compile(r"( *)// (.*?):(\d+) `(.*)`")
@@ -18,7 +22,7 @@ _KEYWORDS = (
 _NUMBER = r"(?P<n>\b(?:0x[\da-f.]+(?:p[+-]?\d+)?|\d[\d.]*(?:e[+-]?\d+)?)[ulf]*\b)"
 _CUDA = re.compile(rf"(?P<c>//.*|#pragma.*)|(?P<k>\b(?:{_KEYWORDS})\b)|(?P<f>\b[a-z_]\w*(?=\(|<\w))|{_NUMBER}")
 _IR = re.compile(
-    rf"(?P<v>%\d+|\bv\d+\b)|(?P<k>\b(?:and|if|else|over|along|return)\b)|(?P<f>\b[a-z_]\w*(?=\())|{_NUMBER}"
+    rf"(?P<v>%\w+|\bv\d+\b)|(?P<k>\b(?:and|if|else|over|along|return|loop|unrolled|while)\b)|(?P<f>\b[a-z_]\w*(?=\())|{_NUMBER}"
 )
 
 
@@ -83,20 +87,39 @@ def _passages(code: Iterable[str]) -> Iterator[_Passage]:
 
 
 def cuda_beside_source(code: str) -> Html:
-    """Each of the user's lines has one colour, however often it appears."""
     every_line = code.split("\n")
+    rest = "print the kernel's source for all"
+    return _beside_source(_passages(every_line[:_MOST_LINES]), "CUDA", cuda_line, len(every_line), rest)
+
+
+def routine_view(routine: Routine) -> Html:
+    """The kernel IR, with each op beside the line that it comes from."""
+    every_line = list(format_ops(routine.body))
+    passages = [_Passage(statements=list(routine.header()))]
+    for source, alike in itertools.groupby(every_line[:_MOST_LINES], lambda pair: pair[1].source):
+        passages.append(_Passage(place(source.file, source.line), source.text.strip()) if source else _Passage())
+        passages[-1].statements += [line for line, _ in alike]
+    return _beside_source(
+        passages, "Kernel IR", functools.partial(_highlighted, _IR), len(every_line), "print it for all"
+    )
+
+
+def _beside_source(
+    passages: Iterable[_Passage], heading: str, highlighted: Callable[[str], Html], line_count: int, advice: str
+) -> Html:
+    """Each of the user's lines has one colour, however often it appears."""
     colours: dict[tuple[str, str], int] = {}
     rows = []
-    for passage in _passages(every_line[:_MOST_LINES]):
+    for passage in passages:
         if not passage.statements:
             continue
-        statements = code_cell(tag("pre", lines(map(cuda_line, passage.statements))))
+        statements = code_cell(tag("pre", lines(map(highlighted, passage.statements))))
         if passage.place:
             colour = tint(colours.setdefault((passage.place, passage.text), len(colours)))
             quotation = tag("td", tag("code.dim", passage.place), " ", tag("code", passage.text))
             rows.append(tag(f"tr.quoted.{colour}", quotation, statements))
         else:
             rows.append(tag("tr", tag("td"), statements))
-    left_out = len(every_line) - _MOST_LINES
-    rest = note(f"{counted(left_out, 'more line')}: print the kernel's source for all.") if left_out > 0 else None
-    return join(table(["Your line", "CUDA"], rows, "beside", most=_MOST_LINES), rest)
+    left_out = line_count - _MOST_LINES
+    rest = note(f"{counted(left_out, 'more line')}: {advice}.") if left_out > 0 else None
+    return join(table(["Your line", heading], rows, "beside", most=_MOST_LINES), rest)

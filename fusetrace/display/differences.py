@@ -14,9 +14,9 @@ from fusetrace.display.markup import Html, code_cell, join, note, table, tag
 from fusetrace.display.places import cited
 from fusetrace.display.stages import keyed_segments, stage_view
 from fusetrace.ir.nodes import Graph, Node, Source
+from fusetrace.ir.plan import Kernel, Launch, Plan
 from fusetrace.ir.program import Bundle, Program, Segment
 from fusetrace.ir.words import listed
-from fusetrace.ir.plan import Kernel, Launch, Plan
 
 Change = Literal["same", "removed", "added", "rewired"]
 _SIGNS = {"same": " ", "removed": "-", "added": "+", "rewired": "~"}

@@ -5,16 +5,16 @@ from collections.abc import Iterator, Mapping, Sequence
 from textwrap import indent
 from typing import Any
 
-from fusetrace.ir.nodes import Call, Input, Partial, Result, Source, View, scopes_of
-from fusetrace.ir.program import Bundle, Evaluate, Program, Segment
-from fusetrace.ir.section import Buffer, Load, Store, Total
-from fusetrace.ir.words import array_type, counted, listed, size
-from fusetrace.ir.plan import Kernel, Launch, Plan
 from fusetrace.display.widths import why_narrow
-from fusetrace.passes.contiguity import VECTOR_BITS, Reach, joint_footprint, reach
-from fusetrace.passes.index import Addressed
-from fusetrace.passes.schedule.keep import fold_depths, row_values
-from fusetrace.ir.schedule import Scheduled, folded_by, open_totals
+from fusetrace.ir.addressed import Addressed
+from fusetrace.ir.analyses import VECTOR_BITS, ByteRange, byte_range, joint_footprint
+from fusetrace.ir.nodes import Call, Input, Partial, Result, Source, View, scopes_of
+from fusetrace.ir.plan import Kernel, Launch, Plan
+from fusetrace.ir.program import Bundle, Evaluate, Program, Segment, in_launch_order
+from fusetrace.ir.schedule import Scheduled, folded_by
+from fusetrace.ir.section import Buffer, Load, ReduceValue, Store
+from fusetrace.ir.words import array_type, counted, listed, size
+from fusetrace.passes.schedule.keep import row_values
 
 
 def explain(stages: Mapping[str, Any], input_names: Sequence[str] = ()) -> str:
@@ -27,10 +27,10 @@ def _at(source: Source | None) -> str:
 
 
 def _reads_rows_again(scheduled: Scheduled) -> bool:
-    section, schedule, broadcast = scheduled.section, scheduled.schedule, scheduled.contiguity.broadcast
-    rows, depths = row_values(broadcast), fold_depths(broadcast)
+    section, schedule, broadcast = scheduled.section, scheduled.schedule, scheduled.broadcast
+    rows, depths = row_values(broadcast), broadcast.section.fold_depths()
     later = section.upstream([each for each in rows if depths[each]], lambda each: each not in rows)
-    looping = (fold for value_id, fold in section.of_kind(Total) if value_id not in open_totals(section))
+    looping = (fold for value_id, fold in section.of_kind(ReduceValue) if value_id not in section.terminal_reductions)
     has_passes = any(schedule.tilings[number].step > 1 for fold in looping for number in folded_by(schedule, fold))
     return has_passes and not schedule.keep_in_shared and any(isinstance(section.values[each], Load) for each in later)
 
@@ -80,14 +80,14 @@ class _Explainer:
             each for step in self.plan.steps if isinstance(step, Evaluate) for each in self.graph[step.node].operands
         }
         for_jax.update(self.graph.outputs)
-        touched: dict[int, list[Reach]] = defaultdict(list)
+        touched: dict[int, list[ByteRange]] = defaultdict(list)
         for segment in self.program.segments():
             contiguity, nodes = segment.work.scheduled.contiguity, self._nodes(segment)
-            for walk in contiguity.walks:
-                access = contiguity.access(walk)
+            for pattern in contiguity.patterns:
+                access = contiguity.access(pattern)
                 node = nodes[access.buffer]
                 if node in for_jax if isinstance(access, Store) else node not in self.makers:
-                    touched[node].append(reach(access, walk))
+                    touched[node].append(byte_range(access, pattern))
         return sum(map(joint_footprint, touched.values()))
 
     def _copies(self, number: int) -> Iterator[str]:
@@ -119,9 +119,9 @@ class _Explainer:
         made_in = (scopes_of(self.graph.nodes, segment.outputs, segment.inputs) for segment in bundle.segments)
         if scopes := dict.fromkeys(scope for each in made_in for scope in each):
             yield f"  in {', '.join(scopes)}"
-        alike: dict[int, list[Segment[Addressed]]] = {}
-        for segment in sorted(bundle.segments, key=lambda each: each.work.scheduled.schedule.blocks):  # As `emit` does.
-            alike.setdefault(id(segment.work), []).append(segment)
+        alike: dict[Addressed, list[Segment[Addressed]]] = {}
+        for segment in in_launch_order(bundle.segments, lambda work: work.loops.schedule.blocks):
+            alike.setdefault(segment.work, []).append(segment)
         is_alone = len(bundle.segments) == 1
         for place, (segment, *others) in enumerate(alike.values()):
             if not is_alone:
@@ -147,12 +147,12 @@ class _Explainer:
     def _accesses(self, segment: Segment[Addressed]) -> Iterator[str]:
         addressed, nodes = segment.work, self._nodes(segment)
         scheduled, contiguity = addressed.scheduled, addressed.scheduled.contiguity
-        widths = {value_id: window.width for window in addressed.windows for value_id, _ in window.members}
-        staged = zip(sorted(set(scheduled.schedule.staged)), addressed.tiles, strict=True)
+        widths = {value_id: vector.width for vector in addressed.vectors for value_id, _ in vector.members}
+        staged = zip(sorted(set(scheduled.schedule.staged)), addressed.copies, strict=True)
         widths |= {value_id: tile.outside.width for value_id, tile in staged}
         lines: dict[tuple[Buffer, int], str] = {}
-        for walk in contiguity.walks:
-            access, width = contiguity.access(walk), widths.get(walk.value, 1)
+        for pattern in contiguity.patterns:
+            access, width = contiguity.access(pattern), widths.get(pattern.value, 1)
             node = self.graph[nodes[access.buffer]]
             is_store, nbytes = isinstance(access, Store), width * access.dtype.bits / 8
             text = (
@@ -161,7 +161,7 @@ class _Explainer:
                 f"{nbytes:g} byte{'s' * (nbytes != 1)} at a time"
             )
             if width * access.dtype.bits < VECTOR_BITS:
-                text += f": {why_narrow(scheduled, walk, width)}"
+                text += f": {why_narrow(scheduled, pattern, width)}"
             lines.setdefault((access.buffer, width), text)
         yield from lines.values()
 

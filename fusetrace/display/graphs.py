@@ -99,8 +99,9 @@ def neighbourhood_view(graph: Graph, centre: int) -> Html:
     users = graph.users()
     near = [centre]
     for node_id in near:
-        # Everything is near a constant.
-        onward = users[node_id] if node_id == centre or not isinstance(graph[node_id], Constant) else []
+        # Everything is near a constant, or a weight that every layer shares.
+        is_everywhere = isinstance(graph[node_id], Constant) or len(users[node_id]) > _NEIGHBOURS
+        onward = users[node_id] if node_id == centre or not is_everywhere else []
         fresh = [other for other in dict.fromkeys((*graph[node_id].operands, *onward)) if other not in near]
         near += fresh[: _NEIGHBOURS - len(near)]
     wanted = {*near, *(operand for node_id in near for operand in graph[node_id].operands)}

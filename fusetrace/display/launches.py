@@ -10,9 +10,9 @@ from fusetrace.display.graphs import MOST_DRAWN, node_box, operation
 from fusetrace.display.markup import Html, figure, folded, join, note, tag, tint
 from fusetrace.ir.nodes import Call, Constant, Fold, Graph, Input, Map, Result, Scatter, Source, upstream
 from fusetrace.ir.ops import OPS
+from fusetrace.ir.plan import Launch, Plan
 from fusetrace.ir.program import Bundle, Evaluate, Program
 from fusetrace.ir.words import counted, listed, shortened, size
-from fusetrace.ir.plan import Launch, Plan
 
 _STEPS_PER_PAGE = 24
 _CHART_WIDTH, _CHART_HEIGHT = 900.0, 70.0
@@ -53,7 +53,7 @@ def launches_of(stage: Program[Any] | Plan) -> list[Launched]:
         outputs = tuple(dict.fromkeys(node_id for part in parts for node_id in part.outputs))
         computed = frozenset(upstream(graph.nodes, outputs, ChainMap(dict.fromkeys(inputs), given)))
         if isinstance(step, Bundle):
-            key: object = tuple(id(segment.work) for segment in step.segments)
+            key: object = tuple((segment.work, segment.sources) for segment in step.segments)
             label, nbytes = _label(graph, computed), sum(graph[node_id].nbytes for node_id in (*inputs, *outputs))
         else:
             key = kernel = step.kernel

@@ -16,10 +16,10 @@ from fusetrace.display.places import cited, place
 from fusetrace.display.stages import ask_for, distinct_segments, keyed_segments, launch_heading, signature
 from fusetrace.display.works import buffer_shapes, launch_facts, work_view
 from fusetrace.ir.nodes import Call, Graph, Source
+from fusetrace.ir.plan import Kernel, Launch, Plan
 from fusetrace.ir.program import Bundle, Evaluate, Program, Segment
 from fusetrace.ir.target import Target
 from fusetrace.ir.words import counted, size
-from fusetrace.ir.plan import Kernel, Launch, Plan
 
 Stages = Mapping[str, Any]
 _KINDS_IN_BRIEF, _MOST_KINDS, _MOST_SEGMENTS, _MOST_PAGES = 12, 300, 4, 100

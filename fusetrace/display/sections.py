@@ -7,11 +7,10 @@ from fusetrace.display.axes import axes_view
 from fusetrace.display.code import expression
 from fusetrace.display.markup import Html, code_cell, join, note, table, tag, tint
 from fusetrace.display.places import cited
+from fusetrace.ir.analyses import AccessPattern, Broadcast, Contiguity
 from fusetrace.ir.nodes import Shape
 from fusetrace.ir.section import Buffer, Section, Store, format_value
 from fusetrace.ir.words import shortened, size
-from fusetrace.passes.broadcast import Broadcast
-from fusetrace.passes.contiguity import Contiguity, Walk
 
 
 def _axis_headings(section: Section) -> list[Html]:
@@ -55,22 +54,22 @@ def contiguity_view(contiguity: Contiguity) -> Html:
         "Strides are in elements, and 0 is a broadcast. The coloured one is the access's fastest axis. "
         "A run is how many elements follow at that step."
     )
-    return join(table(headings, [_walk_row(contiguity, walk) for walk in contiguity.walks]), legend)
+    return join(table(headings, [_walk_row(contiguity, pattern) for pattern in contiguity.patterns]), legend)
 
 
-def _walk_row(contiguity: Contiguity, walk: Walk) -> Html:
-    access = contiguity.access(walk)
+def _walk_row(contiguity: Contiguity, pattern: AccessPattern) -> Html:
+    access = contiguity.access(pattern)
     strides = []
-    for number, (axis, stride) in enumerate(zip(contiguity.section.axes, walk.strides, strict=True)):
-        style = f"lit.{tint(number)}" if axis == walk.fastest else "dim" if stride == 0 else ""
+    for number, (axis, stride) in enumerate(zip(contiguity.section.axes, pattern.strides, strict=True)):
+        style = f"lit.{tint(number)}" if axis == pattern.fastest else "dim" if stride == 0 else ""
         strides.append(tag(f"td.number.{style}", "varies" if stride is None else f"{stride:,}"))
     return tag(
         "tr",
         tag("td", access_name(isinstance(access, Store), access.buffer.name)),
-        tag("td", expression(f"v{walk.value}")),
+        tag("td", expression(f"v{pattern.value}")),
         tag("td", tag("code", str(access.dtype))),
         strides,
-        tag("td.number", f"{walk.run:,}" if walk.fastest else "none"),
-        tag("td.number", walk.alignment),
-        tag("td.number", size(walk.footprint)),
+        tag("td.number", f"{pattern.run:,}" if pattern.fastest else "none"),
+        tag("td.number", pattern.alignment),
+        tag("td.number", size(pattern.footprint)),
     )

@@ -9,10 +9,10 @@ from fusetrace.display.markup import Html, folded, join, note, tag, tint
 from fusetrace.display.threads import schedule_view
 from fusetrace.display.works import WORKS, buffer_shapes, kernel_view, work_view
 from fusetrace.ir.nodes import Graph
-from fusetrace.ir.program import Bundle, Program, Segment
-from fusetrace.ir.words import array_type, counted, listed, size
 from fusetrace.ir.plan import Kernel, Launch, Plan
-from fusetrace.passes.schedule import Schedule
+from fusetrace.ir.program import Bundle, Program, Segment
+from fusetrace.ir.schedule import Schedule
+from fusetrace.ir.words import array_type, counted, listed, size
 
 SHOWN_TYPES = (Program, Plan, Segment, Kernel, Schedule, *WORKS)
 _MOST_KINDS, _MOST_OPEN, _MOST_SEGMENTS = 8, 3, 4
@@ -38,9 +38,9 @@ def launch_heading(alike: Sequence[Launched]) -> Html:
 
 
 def distinct_segments(bundle: Bundle[Any]) -> list[list[Segment[Any]]]:
-    alike: dict[int, list[Segment[Any]]] = {}
+    alike: dict[object, list[Segment[Any]]] = {}
     for segment in bundle.segments:
-        alike.setdefault(id(segment.work), []).append(segment)
+        alike.setdefault(segment.work, []).append(segment)
     return list(alike.values())
 
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 from fusetrace.display.code import expression
 from fusetrace.display.markup import Html, join, note, table, tag, tint
+from fusetrace.ir.schedule import PIECES, Schedule, Scheduled, Tiling, tiling_name
 from fusetrace.ir.target import WARP
 from fusetrace.ir.words import counted
-from fusetrace.ir.schedule import PIECES, Schedule, Scheduled, Tiling, tiling_name
 
 _COLUMNS, _ROWS = 14, 10
 

@@ -13,9 +13,9 @@ from fusetrace.display.markup import Html, join, styled, tag, write_page
 from fusetrace.display.notebook import clipped, plain_text
 from fusetrace.display.stages import SHOWN_TYPES, launch_heading, launch_view, stage_view
 from fusetrace.ir.nodes import Graph
+from fusetrace.ir.plan import Plan
 from fusetrace.ir.printer import format_node
 from fusetrace.ir.program import Bundle, Program
-from fusetrace.ir.plan import Plan
 
 
 @dataclass(frozen=True, repr=False)

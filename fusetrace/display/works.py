@@ -4,21 +4,20 @@ from collections.abc import Mapping
 from typing import Any
 
 from fusetrace.display.addresses import index_view
-from fusetrace.display.code import cuda_beside_source, folded_prelude, preformatted, split_prelude
+from fusetrace.display.code import cuda_beside_source, folded_prelude, preformatted, routine_view, split_prelude
 from fusetrace.display.graphs import graph_view
 from fusetrace.display.markup import Html, join, tag
 from fusetrace.display.sections import broadcast_view, contiguity_view, domain_view
 from fusetrace.display.threads import scheduled_view
+from fusetrace.ir.addressed import Addressed
+from fusetrace.ir.analyses import Broadcast, Contiguity
+from fusetrace.ir.kernel.routine import Routine
 from fusetrace.ir.nodes import Graph, Shape
+from fusetrace.ir.plan import Kernel
 from fusetrace.ir.program import Segment
+from fusetrace.ir.schedule import Scheduled
 from fusetrace.ir.section import Buffer, Section
 from fusetrace.ir.words import counted, size
-from fusetrace.ir.plan import Kernel
-from fusetrace.kernels.statements import Routine
-from fusetrace.passes.broadcast import Broadcast
-from fusetrace.passes.contiguity import Contiguity
-from fusetrace.passes.index import Addressed
-from fusetrace.passes.schedule import Scheduled
 
 WORKS = (Graph, Section, Broadcast, Contiguity, Scheduled, Addressed, Routine)
 
@@ -39,7 +38,7 @@ def work_view(work: object, shapes: Mapping[Buffer, Shape], colour: str = "t0") 
         case Addressed():
             return index_view(work)
         case Routine():
-            return cuda_beside_source(str(work))
+            return routine_view(work)
     return preformatted(str(work))
 
 

@@ -15,22 +15,22 @@ import jax
 from jax.extend import source_info_util
 
 from fusetrace import compat
-from fusetrace.frontend.stages import aot
-from fusetrace.frontend.primitives import strided
 from fusetrace.frontend.arguments import Arguments, StaticArguments
-from fusetrace.frontend.primitives.call import call_p, left_to_xla, with_options
-from fusetrace.frontend.interop.foreign import NOT_FOREIGN, ForeignCalls
-from fusetrace.frontend.stages.lowered import Lowered, called_jaxpr
 from fusetrace.frontend.compilation.to_xla import register_lowering
+from fusetrace.frontend.interop.devices import device_at
+from fusetrace.frontend.interop.foreign import NOT_FOREIGN, ForeignCalls
+from fusetrace.frontend.interop.spans import describe
 from fusetrace.frontend.options import Backend, Fallback, Options, as_target, as_tuning_file
+from fusetrace.frontend.primitives import strided
+from fusetrace.frontend.primitives.call import call_p, left_to_xla, with_options
 from fusetrace.frontend.recursion import deeper_stack
 from fusetrace.frontend.sharding.partition import raise_original
-from fusetrace.frontend.interop.spans import describe
+from fusetrace.frontend.stages import aot
+from fusetrace.frontend.stages.lowered import Lowered, called_jaxpr
 from fusetrace.frontend.staging import staging
 from fusetrace.ir.target import Target
 from fusetrace.pipeline import Pipeline
 from fusetrace.runtime.backends import backend_on, devices_of, target_for
-from fusetrace.frontend.interop.devices import device_at
 
 register_lowering()
 # JAX's messages, such as those of `jax_explain_cache_misses`, then point at the user's line and not at ours.

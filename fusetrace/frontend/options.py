@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Literal, get_args
 
 from fusetrace.ir.target import Target, resolve_target
-from fusetrace.pipeline import Pipeline
 from fusetrace.passes.manager import Pass
+from fusetrace.pipeline import Pipeline
 from fusetrace.tuning.autotuner import Autotuner
 from fusetrace.tuning.store import default_path
 

@@ -9,10 +9,10 @@ from typing import Any
 import jax
 
 from fusetrace import compat
-from fusetrace.frontend.primitives import strided
 from fusetrace.frontend.arguments import StaticArguments
-from fusetrace.frontend.primitives.call import left_to_xla, stage
 from fusetrace.frontend.options import Options
+from fusetrace.frontend.primitives import strided
+from fusetrace.frontend.primitives.call import left_to_xla, stage
 
 Function = Callable[..., Any]
 

@@ -6,16 +6,17 @@ rounds down, and the operand of a `Quotient` or `Remainder` is never negative, s
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
+
+from fusetrace.ir.caching import computed_once
 
 
-@dataclass(frozen=True)
-class Var:
-    """A variable that takes the values 0 to `extent - 1`."""
+class Var(NamedTuple):
+    """A variable that takes the values 0 to `extent - 1`. It is a tuple because nothing is hashed more often."""
 
     name: str
     extent: int
@@ -33,7 +34,7 @@ class Quotient:
     operand: Index
     divisor: int
 
-    @property
+    @computed_once
     def high(self) -> int:
         return self.operand.high // self.divisor
 
@@ -46,7 +47,7 @@ class Remainder:
     operand: Index
     divisor: int
 
-    @property
+    @computed_once
     def high(self) -> int:
         step = math.gcd(self.divisor, *(factor for _, factor in self.operand.terms))
         return self.divisor - step + self.operand.constant % step
@@ -66,17 +67,34 @@ class Index:
     terms: tuple[tuple[Atom, int], ...] = ()
     constant: int = 0
 
-    @cached_property
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Index, (self.terms, self.constant)  # Without the hash, which differs in another process.
+
+    @computed_once
+    def _hash(self) -> int:
+        return hash((self.terms, self.constant))
+
+    @computed_once
     def low(self) -> int:
         return self.constant + sum(factor * atom.high for atom, factor in self.terms if factor < 0)
 
-    @cached_property
+    @computed_once
     def high(self) -> int:
         return self.constant + sum(factor * atom.high for atom, factor in self.terms if factor > 0)
 
-    @cached_property
+    @computed_once
     def variables(self) -> frozenset[Var]:
-        return frozenset().union(*(variables_of(atom) for atom, _ in self.terms))
+        found: list[Var] = []
+        for atom, _ in self.terms:
+            found += [atom] if isinstance(atom, Var) else atom.operand.variables
+        return frozenset(found)
+
+    @computed_once
+    def _text(self) -> str:
+        return format_sum([(str(atom), factor) for atom, factor in self.terms], self.constant)
 
     @property
     def is_linear(self) -> bool:
@@ -84,7 +102,7 @@ class Index:
 
     def __add__(self, other: Index | int) -> Index:
         if isinstance(other, int):
-            return Index(self.terms, self.constant + other)
+            return Index(self.terms, self.constant + other) if other else self
         return weighted_sum(((self, 1), (other, 1)))
 
     __radd__ = __add__
@@ -96,13 +114,15 @@ class Index:
         return self * -1 + other
 
     def __mul__(self, factor: int) -> Index:
-        if factor == 0:
-            return ZERO
-        return Index(tuple((atom, old * factor) for atom, old in self.terms), self.constant * factor)
+        if factor in (0, 1):
+            return self if factor else ZERO
+        return Index(tuple([(atom, old * factor) for atom, old in self.terms]), self.constant * factor)
 
     __rmul__ = __mul__
 
     def __floordiv__(self, divisor: int) -> Index:
+        if divisor == 1:
+            return self
         whole, rest = _take_multiples(self, divisor)
         if rest.high < divisor:
             return whole
@@ -132,7 +152,7 @@ class Index:
 
     def substitute(self, values: Mapping[Var, Index]) -> Index:
         """This expression with the given variables replaced, all at once."""
-        if not any(var in values for var in self.variables):
+        if values.keys().isdisjoint(self.variables):
             return self
         parts = [(_substitute_atom(atom, values), factor) for atom, factor in self.terms]
         if len(parts) == 1:
@@ -158,7 +178,7 @@ class Index:
         for atom, factor in self.terms:
             if atom == var:
                 stride = factor
-            elif var in variables_of(atom):
+            elif not isinstance(atom, Var) and var in atom.operand.variables:
                 return None
         return stride
 
@@ -167,12 +187,16 @@ class Index:
         rest = self % modulus
         return None if rest.terms else rest.constant
 
+    @property
+    def is_bare(self) -> bool:
+        """Whether it is one atom or one number, and so needs no brackets."""
+        return not self.terms or (self.constant == 0 and len(self.terms) == 1 and self.terms[0][1] == 1)
+
     def grouped(self) -> str:
-        bare = self.constant == 0 and len(self.terms) == 1 and self.terms[0][1] == 1
-        return str(self) if bare or not self.terms else f"({self})"
+        return str(self) if self.is_bare else f"({self})"
 
     def __str__(self) -> str:
-        return format_sum([(str(atom), factor) for atom, factor in self.terms], self.constant)
+        return self._text
 
 
 ZERO = Index()
@@ -187,6 +211,7 @@ def variable(name: str, extent: int) -> Index:
     return of(Var(name, extent))
 
 
+@functools.lru_cache(maxsize=4096)
 def of(var: Var) -> Index:
     return Index(((var, 1),)) if var.extent > 1 else ZERO
 

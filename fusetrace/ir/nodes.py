@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
+from fusetrace.ir.caching import HashedOnce, computed_once
 from fusetrace.ir.dtypes import DType
 from fusetrace.ir.index import Guard, Index, Var, of
 
 Shape = tuple[int, ...]
+
+_MONOIDS = ("add", "mul", "max", "min", "and", "or", "xor")
 
 
 @dataclass(frozen=True)
@@ -37,7 +41,7 @@ class Node:
     operands: tuple[int, ...] = ()
     source: Source | None = field(default=None, compare=False)
 
-    @property
+    @computed_once
     def size(self) -> int:
         return math.prod(self.shape)
 
@@ -135,6 +139,17 @@ class Reducer:
     body: Graph = field(hash=False)
     ascending: Graph | None = field(default=None, hash=False)
     """A cheaper body, which may assume that the right tuple's last element is no less than the left's."""
+    accumulates: bool = False
+    """It adds, so in floats its rounding errors grow with the number of elements."""
+
+    @computed_once
+    def op(self) -> str | None:
+        """The one op that its body is, if that is add, max or the like."""
+        return plain_monoid(self.body)
+
+    @property
+    def is_sum(self) -> bool:
+        return self.op == "add"
 
     @property
     def words(self) -> int:
@@ -271,8 +286,8 @@ class Result(Node):
     position: int
 
 
-@dataclass(frozen=True)
-class Graph:
+@dataclass(frozen=True, eq=False)
+class Graph(HashedOnce):
     """Nodes in an order in which they can run. The inputs come first, in the order of their positions."""
 
     nodes: tuple[Node, ...]
@@ -286,6 +301,10 @@ class Graph:
 
         return format_graph(self)
 
+    @property
+    def sources(self) -> tuple[Source | None, ...]:
+        return tuple(node.source for node in self.nodes)
+
     def users(self) -> list[list[int]]:
         """For each node, the nodes that read it, once per use."""
         users: list[list[int]] = [[] for _ in self.nodes]
@@ -293,6 +312,14 @@ class Graph:
             for operand in node.operands:
                 users[operand].append(node_id)
         return users
+
+
+def plain_monoid(body: Graph) -> str | None:
+    """The op of a combining function that is nothing but one add, max or the like."""
+    last = body[body.outputs[0]]
+    if len(body.outputs) == 1 and isinstance(last, Map) and sorted(last.operands) == [0, 1] and last.op in _MONOIDS:
+        return last.op
+    return None
 
 
 def loop_extents(contract: Contract, operands: Sequence[Node]) -> Shape:
@@ -307,6 +334,11 @@ def loop_extents(contract: Contract, operands: Sequence[Node]) -> Shape:
 
 def axis_vars(shape: Sequence[int]) -> tuple[Var, ...]:
     """The variables that stand for a node's own coordinates in its `index` and `guards`."""
+    return _axis_vars(tuple(shape))
+
+
+@functools.lru_cache(maxsize=1024)
+def _axis_vars(shape: Shape) -> tuple[Var, ...]:
     return tuple(Var(f"i{axis}", extent) for axis, extent in enumerate(shape))
 
 

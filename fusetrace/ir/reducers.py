@@ -10,27 +10,19 @@ import numpy as np
 
 from fusetrace.ir.builder import Builder
 from fusetrace.ir.dtypes import BOOL, DType
-from fusetrace.ir.nodes import Constant, Graph, Map, Reducer
-
-_MONOIDS = ("add", "mul", "max", "min", "and", "or", "xor")
+from fusetrace.ir.nodes import Constant, Reducer
 
 Combine = Callable[[Builder, list[int], list[int]], Sequence[int]]
 
 
-def make_reducer(name: str, identities: Sequence[tuple[Any, DType]], combine: Combine) -> Reducer:
+def make_reducer(
+    name: str, identities: Sequence[tuple[Any, DType]], combine: Combine, *, accumulates: bool = False
+) -> Reducer:
     """`combine(builder, left, right)` builds the body from the ids of the two tuples."""
     builder = Builder()
     left, right = ([builder.input((), dtype) for _, dtype in identities] for _ in range(2))
     constants = tuple(Constant(shape=(), dtype=dtype, bits=dtype.to_bits(value)) for value, dtype in identities)
-    return Reducer(name, constants, builder.graph(combine(builder, left, right)))
-
-
-def plain_monoid(body: Graph) -> str | None:
-    """The op of a combining function that is nothing but one add, max or the like."""
-    last = body[body.outputs[0]]
-    if len(body.outputs) == 1 and isinstance(last, Map) and sorted(last.operands) == [0, 1] and last.op in _MONOIDS:
-        return last.op
-    return None
+    return Reducer(name, constants, builder.graph(combine(builder, left, right)), accumulates=accumulates)
 
 
 def _extreme(dtype: DType, *, highest: bool) -> Any:
@@ -49,7 +41,9 @@ def simple(op: str, dtype: DType) -> Reducer:
         identity = _extreme(dtype, highest=op == "min")
     else:
         identity = {"add": 0, "mul": 1, "and": -1, "or": 0, "xor": 0}[op]
-    return make_reducer(op, [(identity, dtype)], lambda b, left, right: [b.map(op, left[0], right[0])])
+    return make_reducer(
+        op, [(identity, dtype)], lambda b, left, right: [b.map(op, left[0], right[0])], accumulates=op == "add"
+    )
 
 
 @cache
@@ -88,7 +82,7 @@ def moments(dtype: DType) -> Reducer:
         squares = b.map("fma", b.map("mul", gap, left[0]), shift, b.map("add", left[2], right[2]))
         return [count, b.map("add", left[1], shift), squares]
 
-    return make_reducer("moments", [(0, dtype)] * 3, combine)
+    return make_reducer("moments", [(0, dtype)] * 3, combine, accumulates=True)
 
 
 @cache
@@ -103,4 +97,4 @@ def max_and_sum_exp(dtype: DType, exp: str) -> Reducer:
         lead, trail = b.where(right_leads, right[1], left[1]), b.where(right_leads, left[1], right[1])
         return [b.map("max", left[0], right[0]), b.map("fma", trail, b.map(exp, b.map("neg", gap)), lead)]
 
-    return make_reducer("max_and_sum_exp", [(-np.inf, dtype), (0, dtype)], combine)
+    return make_reducer("max_and_sum_exp", [(-np.inf, dtype), (0, dtype)], combine, accumulates=True)

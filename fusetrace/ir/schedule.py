@@ -4,10 +4,10 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
+from fusetrace.ir.analyses import Broadcast, Contiguity
+from fusetrace.ir.caching import HashedOnce
 from fusetrace.ir.index import Var
-from fusetrace.ir.section import Folded, Section, StoreParts, Total
-from fusetrace.ir.target import WARP
-from fusetrace.passes.contiguity import Contiguity
+from fusetrace.ir.section import FoldValue, Section
 
 Piece = Literal["step", "block", "rank", "rep", "thread", "lane"]
 PIECES: tuple[Piece, ...] = ("step", "block", "rank", "rep", "thread", "lane")
@@ -89,8 +89,8 @@ class Schedule:
         return "\n".join(lines) or "one thread"
 
 
-@dataclass(frozen=True)
-class Scheduled:
+@dataclass(frozen=True, eq=False)
+class Scheduled(HashedOnce):
     contiguity: Contiguity
     schedule: Schedule
     microseconds: float
@@ -99,21 +99,27 @@ class Scheduled:
     """Its estimate for one thread."""
     is_fixed: bool = False
     """It was chosen by hand or by measurement, so sharing a launch must not change it."""
+    scratch_bytes: float = 0.0
+    """No less than the shared memory that its tiles and its folds take. Kept values may have the rest."""
 
     @property
     def section(self) -> Section:
         return self.contiguity.section
 
+    @property
+    def broadcast(self) -> Broadcast:
+        return self.contiguity.broadcast
+
     def __str__(self) -> str:
         return f"{self.schedule}\nestimated {self.microseconds:.1f} us"
 
 
-def folded_by(schedule: Schedule, fold: Folded) -> list[int]:
+def folded_by(schedule: Schedule, fold: FoldValue) -> list[int]:
     """The numbers of the tilings that a reduction or scan runs along."""
     return [number for number, tiling in enumerate(schedule.tilings) if tiling.axes[0] in fold.axes]
 
 
-def part_count(schedule: Schedule, fold: Folded) -> int:
+def part_count(schedule: Schedule, fold: FoldValue) -> int:
     """How many partial results a reduction leaves, one from each cluster along its axes."""
     return math.prod(schedule.tilings[number].block for number in folded_by(schedule, fold))
 
@@ -138,57 +144,3 @@ def describe_tiling(tiling: Tiling, extent: str = "") -> str:
 
 def tiling_name(number: int) -> str:
     return "xyzw"[number] if number < 4 else f"g{number}"
-
-
-def open_totals(section: Section) -> dict[int, int | None]:
-    """The reductions that nothing waits for, with their number of parts if that is settled."""
-    parts = {store.operands[0]: store.parts for _, store in section.of_kind(StoreParts)}
-    used = {operand for value in section.values if not isinstance(value, StoreParts) for operand in value.operands}
-    totals = section.of_kind(Total)
-    awaited = {total.family for value_id, total in totals if value_id in used}
-    return {value_id: parts[value_id] for value_id, total in totals if total.family not in awaited}
-
-
-def held_axes(section: Section) -> frozenset[Var]:
-    """The axes of the folds that the section itself waits for. They must stay within one cluster."""
-    unawaited = open_totals(section)
-    return frozenset(
-        axis for value_id, fold in section.of_kind(Folded) if value_id not in unawaited for axis in fold.axes
-    )
-
-
-@dataclass(frozen=True)
-class Spread:
-    """How the threads of a block that fold together are laid out."""
-
-    shuffled: tuple[tuple[int, int], ...]
-    """(stride, count) of each run of lanes that a warp can fold by shuffles."""
-    parts: int
-    """How many results are left after that, to meet in shared memory."""
-
-    @property
-    def lanes(self) -> int:
-        return math.prod(count for _, count in self.shuffled)
-
-
-def thread_runs(threads: list[int], folded: list[int]) -> list[tuple[int, int]]:
-    """(stride, count) of each run of neighbouring folded digits of the thread's number."""
-    runs: list[tuple[int, int]] = []
-    stride = 1
-    for number, count in enumerate(threads):
-        if number in folded and count > 1:
-            start, before = runs.pop() if runs and math.prod(runs[-1]) == stride else (stride, 1)
-            runs.append((start, before * count))
-        stride *= count
-    return runs
-
-
-def spread(threads: list[int], folded: list[int]) -> Spread:
-    """`threads` has each tiling's count, and `folded` the numbers of the folded tilings."""
-    shuffled, parts = [], 1
-    for stride, count in thread_runs(threads, folded):
-        lanes = math.gcd(count, WARP // stride) if WARP % stride == 0 and math.prod(threads) % WARP == 0 else 1
-        if lanes > 1:
-            shuffled.append((stride, lanes))
-        parts *= count // lanes
-    return Spread(tuple(shuffled), parts)

@@ -3,10 +3,11 @@
 As in a graph, a value's id is its position and its operands are earlier values.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TypeVar
+from typing import Any, TypeVar
 
+from fusetrace.ir.caching import HashedOnce, computed_once
 from fusetrace.ir.dtypes import DType
 from fusetrace.ir.index import Guard, Index, Var, open_guards
 from fusetrace.ir.nodes import Graph, Reducer, Source
@@ -35,7 +36,7 @@ class Literal(Value):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Apply(Value):
+class MapValue(Value):
     op: str
     attrs: tuple[int, ...] = ()
 
@@ -99,7 +100,7 @@ class StoreParts(Store):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Update(Store):
+class ScatterStore(Store):
     """A scatter into a buffer that already holds the target. `operands[1]` says whether to."""
 
     combiner: Graph | None
@@ -107,7 +108,7 @@ class Update(Store):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Folded(Value):
+class FoldValue(Value):
     """Element `result` of a reducer's tuple. Siblings differ only in `result` and `dtype`."""
 
     reducer: Reducer
@@ -121,20 +122,20 @@ class Folded(Value):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Total(Folded):
+class ReduceValue(FoldValue):
     """The operands, reduced over `axes`."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class Prefix(Folded):
+class ScanValue(FoldValue):
     """The operands, scanned over `axes` in row-major order."""
 
 
 ValueT = TypeVar("ValueT", bound=Value)
 
 
-@dataclass(frozen=True)
-class Section:
+@dataclass(frozen=True, eq=False)
+class Section(HashedOnce):
     """`axes` run from the outermost to the innermost of the largest access."""
 
     axes: tuple[Var, ...]
@@ -142,8 +143,37 @@ class Section:
     outputs: tuple[Buffer, ...]
     values: tuple[Value, ...]
 
-    def of_kind(self, kind: type[ValueT]) -> list[tuple[int, ValueT]]:
-        return [(value_id, value) for value_id, value in enumerate(self.values) if isinstance(value, kind)]
+    def of_kind(self, kind: type[ValueT]) -> Sequence[tuple[int, ValueT]]:
+        if kind not in self._by_kind:
+            self._by_kind[kind] = tuple(pair for pair in enumerate(self.values) if isinstance(pair[1], kind))
+        return self._by_kind[kind]
+
+    @computed_once
+    def _by_kind(self) -> dict[type[Value], Sequence[tuple[int, Any]]]:
+        return {}
+
+    @computed_once
+    def terminal_reductions(self) -> Mapping[int, int | None]:
+        """Those whose results the section only stores, each with its number of parts if that is settled."""
+        parts = {store.operands[0]: store.parts for _, store in self.of_kind(StoreParts)}
+        used = {operand for value in self.values if not isinstance(value, StoreParts) for operand in value.operands}
+        reductions = self.of_kind(ReduceValue)
+        persistent = {reduction.family for value_id, reduction in reductions if value_id in used}
+        return {value_id: parts[value_id] for value_id, reduction in reductions if reduction.family not in persistent}
+
+    @computed_once
+    def persistent_axes(self) -> frozenset[Var]:
+        """The axes of the folds whose results the section itself uses. They must stay within one cluster."""
+        folds = (fold for value_id, fold in self.of_kind(FoldValue) if value_id not in self.terminal_reductions)
+        return frozenset(axis for fold in folds for axis in fold.axes)
+
+    def fold_depths(self, counts: Callable[[int], bool] = lambda _: True) -> list[int]:
+        """For each value, the longest chain of folds that must end before it can start. Only some may count."""
+        is_counted = [isinstance(value, FoldValue) and counts(value_id) for value_id, value in enumerate(self.values)]
+        depths: list[int] = []
+        for value in self.values:
+            depths.append(max([depths[each] + is_counted[each] for each in value.operands], default=0))
+        return depths
 
     def upstream(self, roots: Iterable[int], stop: Callable[[int], bool] = lambda _: False) -> list[int]:
         """The roots and all that they are computed from, in order. Values where `stop` holds are left out."""
@@ -176,18 +206,18 @@ def format_value(value_id: int, value: Value) -> str:
     condition = f" if {guards}" if guards else ""
     match value:
         case Store():
-            assign = "<-" if isinstance(value, Update) else "="
+            assign = "<-" if isinstance(value, ScatterStore) else "="
             return f"{value.buffer.name}[{value.index}] {assign} v{value.operands[0]}{condition}"
         case Load():
             text = f"{value.buffer.name}[{value.index}]{condition}"
         case Literal():
             text = str(value.dtype.from_bits(value.bits))
-        case Apply():
+        case MapValue():
             text = f"{value.op}({operands})"
         case Position():
             text = f"p{value_id} = clamp({operands}, 0, {value.limit - 1})"
-        case Folded():
-            verb = "reduce" if isinstance(value, Total) else "scan"
+        case FoldValue():
+            verb = "reduce" if isinstance(value, ReduceValue) else "scan"
             text = f"{verb} {value.reducer.name}({operands})[{value.result}] over {', '.join(map(str, value.axes))}"
         case Coordinate():
             text = str(value.index)

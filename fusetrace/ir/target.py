@@ -1,8 +1,10 @@
 """The GPU that a program is compiled for."""
 
 import math
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from numbers import Integral, Real
+
+from fusetrace.ir.costs import Costs
 
 WARP = 32
 MOST_BLOCKS = 2**31 - 1
@@ -33,13 +35,17 @@ class Target:
     cycles_per_us: float = 1980.0
     buffers_per_launch: int = 4000
     """Pointers that fit in a kernel's parameters."""
+    costs: Costs = field(default=Costs(), repr=False)
+    """The cost model's constants."""
 
     def __post_init__(self) -> None:
-        for field in fields(self):
-            value, kind = getattr(self, field.name), Integral if field.type is int else Real
-            if field.type is not str and not (isinstance(value, kind) and 0 < float(value) < math.inf):
+        for each in fields(self):
+            value, kind = getattr(self, each.name), Integral if each.type is int else Real
+            if each.type in (int, float) and not (isinstance(value, kind) and 0 < float(value) < math.inf):
                 what = "integer" if kind is Integral else "number"
-                raise ValueError(f"a Target's {field.name} must be a positive {what}, not {value!r}")
+                raise ValueError(f"a Target's {each.name} must be a positive {what}, not {value!r}")
+        if not isinstance(self.costs, Costs):
+            raise TypeError(f"a Target's costs must be those of another Target, not {self.costs!r}")
         if self.arch in _WITHOUT_CLUSTERS and self.cluster_size > 1:
             raise ValueError(f"{self.arch} has no clusters: give cluster_size=1, or start from Target.named('sm_80')")
 
@@ -80,5 +86,5 @@ def most_blocks_per_sm(target: Target) -> int:
 
 def constructor_text(target: Target) -> str:
     """The Python expression for it, with the fields that are not at their default."""
-    changed = (field.name for field in fields(Target) if getattr(target, field.name) != field.default)
+    changed = (each.name for each in fields(Target) if each.repr and getattr(target, each.name) != each.default)
     return f"Target({', '.join(f'{name}={getattr(target, name)!a}' for name in changed)})"

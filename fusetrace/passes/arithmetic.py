@@ -33,7 +33,7 @@ def _with_products_in_sums(graph: Graph) -> Graph:
 
     def is_term(node_id: int) -> bool:
         readers = [graph[user] for user in users[node_id]]
-        is_summed = all(isinstance(each, Reduce) and each.reducer.name == "add" for each in readers)
+        is_summed = all(isinstance(each, Reduce) and each.reducer.is_sum for each in readers)
         return is_summed and node_id not in graph.outputs
 
     nodes = (

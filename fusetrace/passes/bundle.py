@@ -1,23 +1,20 @@
 """Put independent segments into one launch. Each keeps its own axes, schedule and range of blocks."""
 
-from collections import defaultdict
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from fusetrace.errors import ScheduleError
 from fusetrace.ir.nodes import Call, Scatter
 from fusetrace.ir.program import Bundle, Evaluate, Program, Rejected, Segment
-from fusetrace.ir.target import KIB, MOST_BLOCKS, Target
-from fusetrace.passes.schedule import Scheduled, choose_schedule
-from fusetrace.passes.schedule.cost import LAUNCH_US
+from fusetrace.ir.schedule import Scheduled
+from fusetrace.ir.target import MOST_BLOCKS, Target
+from fusetrace.passes.planner import Planner
 
 _MOST_ROUTINES = 24
 """Differing sections in one kernel; more would make it slow to compile."""
 _LOOKBACK = 8
 _ROOMY_REGISTERS = 96
-_MODEST_SHARED_BYTES = 48 * KIB
-
-_Copies = tuple[Scheduled, int]
 
 
 class _OpenLaunch:
@@ -26,33 +23,25 @@ class _OpenLaunch:
     def __init__(self, position: int, segments: Sequence[Segment[Scheduled]]) -> None:
         self.position, self.buffers = position, 0
         self.segments: list[Segment[Scheduled]] = []
-        self.works: dict[int, _Copies] = {}
+        self.works: Counter[Scheduled] = Counter()
         for segment in segments:
             self.add(segment)
 
     def add(self, segment: Segment[Scheduled]) -> None:
         self.segments.append(segment)
         self.buffers += len(segment.inputs) + len(segment.outputs)
-        _, count = self.works.get(id(segment.work), (segment.work, 0))
-        self.works[id(segment.work)] = segment.work, count + 1
+        self.works[segment.work] += 1
 
-    def resize(self, resized: dict[int, Scheduled]) -> None:
-        """Exchange each work for the one that is given for its id."""
-        if any(id(work) != old for old, work in resized.items()):
-            segments, self.segments, self.works, self.buffers = self.segments, [], {}, 0
+    def resize(self, resized: Mapping[Scheduled, Scheduled]) -> None:
+        """Each segment gets the schedule that its work maps to, and keeps the section that quotes its own lines."""
+        if any(old != new for old, new in resized.items()):
+            segments, self.segments, self.works, self.buffers = self.segments, [], Counter(), 0
             for segment in segments:
-                self.add(replace(segment, work=resized[id(segment.work)]))
+                self.add(replace(segment, work=replace(resized[segment.work], contiguity=segment.work.contiguity)))
 
     @property
     def inputs(self) -> list[int]:
         return [node for segment in self.segments for node in segment.inputs]
-
-
-def modest_target(target: Target) -> Target:
-    """What one section may ask of a launch without burdening the others."""
-    return replace(
-        target, cluster_size=1, shared_bytes_per_block=min(target.shared_bytes_per_block, _MODEST_SHARED_BYTES)
-    )
 
 
 def common_block_size(target: Target) -> int:
@@ -62,7 +51,7 @@ def common_block_size(target: Target) -> int:
 
 def bundle_launches(program: Program[Scheduled], target: Target) -> Program[Scheduled]:
     """A segment joins an earlier launch if its inputs are ready by then, and no library call lies between."""
-    bundler = _Bundler(target)
+    bundler = _Bundler(Planner(target, program.answers))
     steps: list[_OpenLaunch | Evaluate] = []
     made_at: dict[int, int] = {}
     last_read_at: dict[int, int] = defaultdict(lambda: -1)
@@ -118,10 +107,8 @@ def _in_order(
 
 
 class _Bundler:
-    def __init__(self, target: Target) -> None:
-        self.target = target
-        self._modest: set[int] = set()
-        self._resized: dict[tuple[int, int], tuple[Scheduled, Scheduled | Rejected]] = {}
+    def __init__(self, planner: Planner) -> None:
+        self.planner, self.target = planner, planner.target
 
     def join(self, launch: _OpenLaunch, segment: Segment[Scheduled]) -> bool:
         """Add the segment, if that saves more than any change of block size costs."""
@@ -129,14 +116,14 @@ class _Bundler:
         buffers = launch.buffers + len(segment.inputs) + len(segment.outputs)
         if buffers > self.target.buffers_per_launch:
             return False
-        members = [*launch.works.values(), (segment.work, 1)]
-        apart = self._time(members[:-1]) + segment.work.microseconds + LAUNCH_US
+        apart = self._time(list(launch.works.items())) + segment.work.microseconds + self.target.costs.launch_us
+        members = [*launch.works.items(), (segment.work, 1)]
         for leader in sorted((first, segment), key=_slowest_first):
-            attempts = {id(work): self._with_threads(work, leader.work.schedule.threads) for work, _ in members}
+            attempts = {work: self._with_threads(work, leader.work.schedule.threads) for work, _ in members}
             resized = {old: work for old, work in attempts.items() if isinstance(work, Scheduled)}
-            if len(resized) < len(attempts) or len(set(map(id, resized.values()))) > _MOST_ROUTINES:
+            if len(resized) < len(attempts) or len(set(resized.values())) > _MOST_ROUTINES:
                 continue
-            works = [(resized[id(work)], count) for work, count in members]
+            works = [(resized[work], count) for work, count in members]
             if sum(work.schedule.blocks * count for work, count in works) <= MOST_BLOCKS and self._time(works) < apart:
                 launch.add(segment)
                 launch.resize(resized)
@@ -154,21 +141,14 @@ class _Bundler:
 
     def _with_threads(self, work: Scheduled, threads: int) -> Scheduled | Rejected:
         """The work at this block size, on the modest target."""
-        is_modest = id(work) in self._modest or (work.schedule.cluster == 1 and not work.schedule.keep_in_shared)
+        is_modest = work.schedule.cluster == 1 and not work.schedule.keep_in_shared
         if (work.schedule.threads == threads and is_modest) or not work.section.axes:
             return work
         if work.is_fixed:
             return Rejected(f"it must have {threads} threads, no cluster and no rows in shared memory")
-        if (id(work), threads) not in self._resized:
-            modest = modest_target(self.target)
-            self._resized[id(work), threads] = (
-                work,
-                choose_schedule(work.contiguity, modest, threads=threads, quick=True),
-            )
-            self._modest.add(id(self._resized[id(work), threads][1]))
-        return self._resized[id(work), threads][1]
+        return self.planner.schedule(work.contiguity, threads=threads, quick=True)
 
-    def _time(self, works: Sequence[_Copies]) -> float:
+    def _time(self, works: Sequence[tuple[Scheduled, int]]) -> float:
         """Sections of few blocks run side by side. All get the registers of the greediest, which slows some."""
         most = max(work.registers for work, _ in works)
         busy = 0.0

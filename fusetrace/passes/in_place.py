@@ -9,11 +9,9 @@ from dataclasses import replace
 
 from fusetrace.ir.nodes import Call, Graph, Node, Result, Scatter, carry_pairs
 from fusetrace.ir.program import Bundle, Program, Segment
-from fusetrace.ir.section import Buffer, Folded, Load, Section, Store, StoreParts
+from fusetrace.ir.schedule import Scheduled
+from fusetrace.ir.section import Buffer, FoldValue, Load, Section, Store, StoreParts
 from fusetrace.ir.target import MIB, Target
-from fusetrace.passes.schedule import Scheduled
-from fusetrace.passes.schedule.keep import fold_depths
-from fusetrace.ir.schedule import held_axes, open_totals
 
 _LEAST_BYTES_WORTH_SHARING = 16 * MIB
 _PRODUCTS = ("dot_general", "conv_general_dilated")
@@ -25,7 +23,7 @@ def overwrite_dead_arrays(program: Program[Scheduled], target: Target) -> Progra
     carry_of = dict(carry_pairs(graph))
     stored = {output for segment in program.segments() for output in segment.outputs}
     read_later = _arrays_behind(graph, graph.outputs, stored)
-    steps, rewriter = list(program.steps), _Rewriter()
+    steps = list(program.steps)
     for position, step in reversed(list(enumerate(steps))):
         if not isinstance(step, Bundle):
             read_later |= _arrays_behind(graph, graph[step.node].operands, stored)
@@ -39,7 +37,7 @@ def overwrite_dead_arrays(program: Program[Scheduled], target: Target) -> Progra
                 taken = {node for pair in segments[number].overwrites for node in pair}
                 is_needed = old in read_later or old in shared or old in scattered_into
                 if not is_needed and output not in shared and taken.isdisjoint((output, old)):
-                    segments[number] = rewriter.overwriting(segments[number], output, old)
+                    segments[number] = _overwriting(segments[number], output, old)
         steps[position] = Bundle(tuple(segments))
         read_later |= _arrays_behind(graph, [node for segment in segments for node in segment.inputs], stored)
     return Program(graph, tuple(steps))
@@ -77,22 +75,11 @@ def _is_library_result(graph: Graph, node: Node) -> bool:
     return isinstance(call, Call) and call.primitive in _PRODUCTS and not call.complex_operands
 
 
-class _Rewriter:
-    """Segments that share their work, such as repeated layers, still do afterwards."""
-
-    def __init__(self) -> None:
-        self._done: dict[tuple[int, int, int], tuple[Scheduled, Scheduled | None]] = {}
-        """The work is kept beside its result, so that nothing else takes its id."""
-
-    def overwriting(self, segment: Segment[Scheduled], output: int, old: int) -> Segment[Scheduled]:
-        """The segment with that output in the old array's buffer, or as it is if that would be a race."""
-        work: Scheduled | None = segment.work
-        if old in segment.inputs:
-            positions = segment.inputs.index(old), segment.outputs.index(output)
-            if (key := (id(segment.work), *positions)) not in self._done:
-                self._done[key] = segment.work, _reading_from_the_output(segment.work, *positions)
-            work = self._done[key][1]
-        return segment if work is None else replace(segment, work=work, overwrites=(*segment.overwrites, (output, old)))
+def _overwriting(segment: Segment[Scheduled], output: int, old: int) -> Segment[Scheduled]:
+    work: Scheduled | None = segment.work
+    if old in segment.inputs:
+        work = _reading_from_the_output(segment.work, segment.inputs.index(old), segment.outputs.index(output))
+    return segment if work is None else replace(segment, work=work, overwrites=(*segment.overwrites, (output, old)))
 
 
 def _reading_from_the_output(work: Scheduled, input_position: int, output_position: int) -> Scheduled | None:
@@ -121,12 +108,14 @@ def _each_thread_reads_what_it_writes(section: Section, old: Buffer, new: Buffer
 def _stores_come_last(work: Scheduled, new: Buffer) -> bool:
     """After a fold that the section waits for, a thread may load an element again."""
     section, broadcast = work.section, work.contiguity.broadcast
-    totals, held = open_totals(section), held_axes(section)
-    awaited = {broadcast.varies[value_id] for value_id, _ in section.of_kind(Folded) if value_id not in totals}
+    totals, persistent = section.terminal_reductions, section.persistent_axes
+    awaited = {broadcast.varies[value_id] for value_id, _ in section.of_kind(FoldValue) if value_id not in totals}
     if not awaited:
         return True
     # Only in a plain normalisation do the phases run in the order of their depths.
-    if len(awaited) > 1 or any(each.step > 1 and not held.isdisjoint(each.axes) for each in work.schedule.tilings):
+    if len(awaited) > 1 or any(
+        each.step > 1 and not persistent.isdisjoint(each.axes) for each in work.schedule.tilings
+    ):
         return False
-    depths = fold_depths(broadcast)
+    depths = broadcast.section.fold_depths()
     return all(depths[value_id] == max(depths) for value_id, store in section.of_kind(Store) if store.buffer == new)

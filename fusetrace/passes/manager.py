@@ -7,10 +7,16 @@ from types import MappingProxyType
 from typing import Any
 
 from fusetrace.errors import CompileError
+from fusetrace.ir.kernel.ops import KernelOp, walk
+from fusetrace.ir.kernel.routine import Routine
 from fusetrace.ir.nodes import Graph, Node
-from fusetrace.ir.section import Value
+from fusetrace.ir.program import Program, Rejected
+from fusetrace.ir.section import Section, Value
 from fusetrace.ir.target import Target
+from fusetrace.ir.verifier import VerificationError
 from fusetrace.ir.verifier import verify as verify_graph
+
+_Part = Node | Value | KernelOp
 
 
 @dataclass(frozen=True)
@@ -57,8 +63,30 @@ def run_passes(passes: Iterable[Pass], graph: Graph, target: Target, *, verify: 
     return MappingProxyType(stages)
 
 
+def pass_on_segments(name: str, run: Callable[[Any, Target], Any], check: Callable[[Any, Target], None]) -> Pass:
+    """A pass that treats each segment's work by itself."""
+    return Pass(name, for_each_segment(run), for_each_segment(check))
+
+
+def for_each_segment(step: Callable[[Any, Target], Any]) -> Callable[[Program[Any], Target], Program[Any]]:
+    def on_one(work: Any, target: Target) -> Any:
+        with blaming(_parts(work)):
+            result = step(work, target)
+            if isinstance(result, Rejected):
+                raise VerificationError(result.reason)
+        return result
+
+    return lambda program, target: program.map(lambda work: on_one(work, target))
+
+
+def _parts(work: Any) -> Iterable[_Part]:
+    if isinstance(work, Routine):
+        return walk(work.body)
+    return work.nodes if isinstance(work, Graph) else (work if isinstance(work, Section) else work.section).values
+
+
 @contextlib.contextmanager
-def blaming(parts: Iterable[Node | Value]) -> Iterator[None]:
+def blaming(parts: Iterable[_Part]) -> Iterator[None]:
     """Turns a failure into a `CompileError` that has the user's lines of these nodes or values."""
     try:
         yield
@@ -66,6 +94,6 @@ def blaming(parts: Iterable[Node | Value]) -> Iterator[None]:
         raise _as_compile_error(error, parts) from error
 
 
-def _as_compile_error(error: Exception, parts: Iterable[Node | Value]) -> CompileError:
+def _as_compile_error(error: Exception, parts: Iterable[_Part]) -> CompileError:
     sources = dict.fromkeys(part.source for part in parts if part.source)
     return CompileError(f"{type(error).__name__}: {error}", tuple(sources))

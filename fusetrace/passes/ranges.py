@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from fusetrace.ir.builder import Builder
 from fusetrace.ir.nodes import Constant, Map, Node, Reduce, View
+from fusetrace.ir.reducers import moments
 
 _DEPTH = 10
 """How far back to look."""
@@ -26,9 +27,11 @@ def _lower_bound(builder: Builder, node_id: int, depth: int) -> float:
         return math.inf if math.isnan(node.value) else float(node.value)
     if not depth or not isinstance(node, View | Map | Reduce):
         return -math.inf
-    op = node.op if isinstance(node, Map) else node.reducer.name if isinstance(node, Reduce) else "view"
+    op = node.op if isinstance(node, Map) else node.reducer.op if isinstance(node, Reduce) else "view"
     is_square = op == "mul" and node.operands[:1] == node.operands[1:]
-    is_sum_of_squares = isinstance(node, Reduce) and (op, node.result) == ("moments", 2)
+    is_sum_of_squares = (
+        isinstance(node, Reduce) and node.dtype.is_float and (node.reducer, node.result) == (moments(node.dtype), 2)
+    )
     if is_square or is_sum_of_squares or op == "abs":
         return 0.0
     if op not in ("view", "max", "add", "mul", "div"):
@@ -50,7 +53,7 @@ def is_mean(builder: Builder, node_id: int, values: int, axes: Sequence[int]) ->
     if not (isinstance(node, Map) and node.op in ("mul", "div")):
         return False
     total, scale = (builder[operand] for operand in node.operands)
-    if not (isinstance(total, Reduce) and total.reducer.name == "add" and isinstance(scale, Constant)):
+    if not (isinstance(total, Reduce) and total.reducer.is_sum and isinstance(scale, Constant)):
         return False
     count = builder[values].size // total.size
     is_whole = total.operands == (values,) and total.axes == tuple(axes)
@@ -62,5 +65,5 @@ def is_maximum(nodes: Sequence[Node], node_id: int, values: int, axes: Sequence[
     node = nodes[node_id]
     while isinstance(node, View) or (isinstance(node, Map) and node.op in ("select", "convert")):
         node = nodes[node.operands[1 if len(node.operands) > 1 else 0]]
-    is_highest = isinstance(node, Reduce) and node.reducer.name == "max" and set(node.axes) >= set(axes)
+    is_highest = isinstance(node, Reduce) and node.reducer.op == "max" and set(node.axes) >= set(axes)
     return is_highest and node.operands == (values,)

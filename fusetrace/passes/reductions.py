@@ -47,7 +47,7 @@ def merge_reductions(graph: Graph, target: Target) -> Graph:
         merged = None
         if isinstance(node, Scan):
             merged = _scan_in_chunks(builder, node, target)
-        elif isinstance(node, Reduce) and node.reducer.name == "add" and node.dtype in (F32, F64):
+        elif isinstance(node, Reduce) and node.reducer.is_sum and node.dtype in (F32, F64):
             history.catch_up(builder)
             merged = _single_term(builder, node)
             if merged is None and not _stays_on_chip(builder[node.operands[0]], node.axes, target):
@@ -71,7 +71,7 @@ def _sum_batch_axes_last(graph: Graph) -> Graph:
             folded[graph[node.operands[0]].shape].add(node.axes)
 
     def member_axes(node: Node) -> tuple[int, ...]:
-        if not (isinstance(node, Reduce) and node.reducer.name == "add" and node.axes[0] == 0):
+        if not (isinstance(node, Reduce) and node.reducer.is_sum and node.axes[0] == 0):
             return ()
         shape = graph[node.operands[0]].shape
         tails = (node.axes[start:] for start in range(1, len(node.axes)))
@@ -101,7 +101,7 @@ class _History:
             depth = max((self.depth[operand] for operand in operands), default=0)
             if isinstance(node, Fold):
                 self.depth.append(depth + 1)
-                self.after_sum.append(node.reducer.name not in ("max", "min"))
+                self.after_sum.append(node.reducer.op not in ("max", "min"))
             else:
                 self.depth.append(depth)
                 self.after_sum.append(all(self.after_sum[each] for each in operands if self.depth[each] == depth))

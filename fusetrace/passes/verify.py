@@ -1,17 +1,20 @@
 """What must hold after each pass that works on segments."""
 
+from fusetrace.ir.addressed import Addressed
+from fusetrace.ir.analyses import Broadcast, Contiguity
 from fusetrace.ir.index import Var
+from fusetrace.ir.kernel.ops import ReduceOp, ScanOp, walk
+from fusetrace.ir.kernel.routine import Routine
+from fusetrace.ir.kernel.verifier import verify_routine
 from fusetrace.ir.nodes import Graph, position_var
+from fusetrace.ir.plan import Launch, Plan
 from fusetrace.ir.program import Bundle, Program
-from fusetrace.ir.section import Access, Folded, Indexed, Position, Section, Store
-from fusetrace.ir.target import Target
+from fusetrace.ir.schedule import PIECES, Scheduled
+from fusetrace.ir.section import Access, FoldValue, Indexed, Position, Section, Store
+from fusetrace.ir.target import MOST_BLOCKS, Target
 from fusetrace.ir.verifier import VerificationError, verify
-from fusetrace.passes.broadcast import Broadcast
-from fusetrace.passes.contiguity import Contiguity
-from fusetrace.passes.index import Addressed
-from fusetrace.passes.schedule import Scheduled
+from fusetrace.passes.kernel.barriers import place_barriers
 from fusetrace.passes.schedule.legality import check_schedule
-from fusetrace.ir.schedule import PIECES
 
 
 def _require(holds: bool, problem: str) -> None:
@@ -62,7 +65,7 @@ def verify_section(section: Section, target: Target) -> None:
     _require(all(axis.extent > 1 for axis in section.axes), "an axis has extent 1")
     _require({store.buffer for _, store in section.of_kind(Store)} == set(section.outputs), "an output has no store")
     for value_id, value in enumerate(section.values):
-        if isinstance(value, Store | Folded):
+        if isinstance(value, Store | FoldValue):
             _require(set(value.axes) <= set(section.axes), f"v{value_id} runs over an axis that the section lacks")
     _verify_values(section, set(section.axes))
 
@@ -76,7 +79,7 @@ def verify_broadcast(broadcast: Broadcast, target: Target) -> None:
 
 def verify_contiguity(contiguity: Contiguity, target: Target) -> None:
     accesses = [value_id for value_id, _ in contiguity.section.of_kind(Access)]
-    _require([walk.value for walk in contiguity.walks] == accesses, "not every access has one walk")
+    _require([pattern.value for pattern in contiguity.patterns] == accesses, "not every access has one pattern")
 
 
 def verify_schedule(scheduled: Scheduled, target: Target) -> None:
@@ -88,11 +91,48 @@ def verify_indices(addressed: Addressed, target: Target) -> None:
     loops = addressed.loops
     sizes = {loops.size.var, *loops.definitions()} if loops.size else set()
     _verify_values(addressed.section, sizes | {var for piece in PIECES for var in loops.of_piece(piece)})
-    members = sorted(value_id for window in addressed.windows for value_id, _ in window.members)
+    members = sorted(value_id for vector in addressed.vectors for value_id, _ in vector.members)
     accesses = [value_id for value_id, _ in addressed.section.of_kind(Access)]
-    _require(members == accesses, "not every access is in exactly one window")
-    for window in addressed.windows:
-        kinds = {type(addressed.section.values[value_id]) for value_id, _ in window.members}
-        _require(len(kinds) == 1, f"a window of {window.buffer.name} is both read and written")
-        for offset, width in window.chunks if not window.realign else ():
-            _require((window.base + offset).residue(width) == 0, f"a chunk of {window.buffer.name} is not aligned")
+    _require(members == accesses, "not every access is in exactly one vector")
+    for vector in addressed.vectors:
+        kinds = {type(addressed.section.values[value_id]) for value_id, _ in vector.members}
+        _require(len(kinds) == 1, f"a vector of {vector.buffer.name} is both read and written")
+        for offset, width in vector.chunks if not vector.realign else ():
+            _require((vector.base + offset).residue(width) == 0, f"a chunk of {vector.buffer.name} is not aligned")
+
+
+def verify_bundles(program: Program[Scheduled], target: Target) -> None:
+    verify_order(program)
+    program.map(lambda scheduled: verify_schedule(scheduled, target))
+
+
+def verify_lowered(routine: Routine, target: Target) -> None:
+    verify_routine(routine)
+
+
+def verify_allocated(routine: Routine, target: Target) -> None:
+    verify_routine(routine)
+    allocated = {value for value, _ in routine.allocations}
+    for op in walk(routine.body):
+        _require(
+            not isinstance(op, ReduceOp | ScanOp) or op.via is not None, "a fold does not say how its threads meet"
+        )
+        for value in op.operands:
+            _require(not value.is_in_shared_memory or value in allocated, f"{value} has no place in shared memory")
+    _require(
+        routine.shared_bytes <= target.shared_bytes_per_block,
+        f"a block needs {routine.shared_bytes} bytes of shared memory; {target.shared_bytes_per_block} fit",
+    )
+
+
+def verify_synchronised(routine: Routine, target: Target) -> None:
+    verify_allocated(routine, target)
+    _require(place_barriers(routine, target) == routine, "a barrier is missing")
+
+
+def verify_plan(plan: Plan, target: Target) -> None:
+    for step in plan.steps:
+        if isinstance(step, Launch):
+            kernel, buffers = step.kernel, len(step.inputs) + len(step.outputs)
+            _require(kernel.buffer_count == buffers, f"{kernel.name} is launched with the wrong number of buffers")
+            _require(kernel.grid[0] <= MOST_BLOCKS, f"{kernel.name} has a grid of {kernel.grid[0]} blocks")

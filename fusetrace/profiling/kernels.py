@@ -4,8 +4,8 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from fusetrace.ir.target import KIB, WARP, Target, most_blocks_per_sm
 from fusetrace.ir.plan import Kernel, Launch, Plan
+from fusetrace.ir.target import KIB, WARP, Target, most_blocks_per_sm
 from fusetrace.passes.manager import Pass
 from fusetrace.runtime import cache, nvrtc
 from fusetrace.runtime.loading import load_all

@@ -11,14 +11,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from fusetrace.errors import SetupError
+from fusetrace.frontend.interop.libraries import library_of
 from fusetrace.frontend.jit import Jitted, jit
 from fusetrace.frontend.stages.lowered import Lowered
-from fusetrace.ir.target import Target
 from fusetrace.ir.plan import Kernel
+from fusetrace.ir.target import Target
 from fusetrace.profiling.kernels import LABEL, occupancy, resources_of, unlabelled
 from fusetrace.profiling.result import KernelProfile, Profile, XlaWork
 from fusetrace.runtime.backends import backend_on, target_for, unsupported_gpu
-from fusetrace.frontend.interop.libraries import library_of
 from fusetrace.runtime.nvrtc import Resources
 from fusetrace.timing import Activity, TimingError, device_times
 

@@ -10,8 +10,8 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from fusetrace.errors import CompileError, KernelError, SetupError
-from fusetrace.ir.target import KIB, Target
 from fusetrace.ir.plan import Kernel
+from fusetrace.ir.target import KIB, Target
 from fusetrace.runtime import nvrtc
 
 EVENT_WITHOUT_TIMING = 2

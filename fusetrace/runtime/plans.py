@@ -15,8 +15,8 @@ import numpy as np
 
 from fusetrace.ir.dot_general import DotGeneral
 from fusetrace.ir.nodes import Call, Graph, all_nodes, with_calls
-from fusetrace.ir.target import Target
 from fusetrace.ir.plan import Plan
+from fusetrace.ir.target import Target
 from fusetrace.runtime import cache
 
 _FORMAT = 2
@@ -34,7 +34,7 @@ def fetch(graph: Graph, target: Target, compile_plan: Callable[[], Plan]) -> Pla
         return zlib.compress(pickle.dumps(_with_binds(compile_plan(), lambda call: None)), level=1)
 
     # Unlike equality, a graph's repr takes in the user's lines, which the kernels' sources quote.
-    stored = cache.fetch(("plan", _FORMAT, _COMPILER, target, graph), build, in_memory=False)
+    stored = cache.fetch(("plan", _FORMAT, _COMPILER, target, target.costs, graph), build, in_memory=False)
     binds = {node.serial: node.bind for node in all_nodes(graph) if isinstance(node, Call)}
     return _with_binds(pickle.loads(zlib.decompress(stored)), lambda call: binds[call.serial])
 

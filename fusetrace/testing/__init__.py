@@ -3,8 +3,8 @@
 `fusetrace.testing.strategies` is public too, and is the only part that needs Hypothesis.
 """
 
-from fusetrace.testing.fuzzer.arrays import RandomArray
 from fusetrace.testing.checker.checking import MismatchError, check
+from fusetrace.testing.fuzzer.arrays import RandomArray
 from fusetrace.testing.fuzzer.generate import random_program
 from fusetrace.testing.fuzzer.minimise import minimise
 from fusetrace.testing.fuzzer.pipelines import random_pipeline

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import numpy as np
@@ -14,9 +14,7 @@ from fusetrace.ir.pairs import as_pairs, is_complex
 from fusetrace.tracer.avals import FLOAT0, is_key, physical_dtype, physical_shape
 from fusetrace.tracer.complex.values import join
 from fusetrace.tracer.describe import describe_array
-
-if TYPE_CHECKING:
-    from fusetrace.tracer.importer import Importer
+from fusetrace.tracer.equation import Importer
 
 
 @dataclass(frozen=True, eq=False)

@@ -3,17 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from fusetrace.ir.builder import Builder
 from fusetrace.ir.dtypes import BOOL, I32, I64, NO_VALUE
 from fusetrace.ir.nodes import Branch, Call, ControlFlow, Graph, Loop, Uninitialised
 from fusetrace.ir.reducers import simple
 from fusetrace.tracer.avals import physical_dtype, physical_shape
-from fusetrace.tracer.equation import Equation, Rule
-
-if TYPE_CHECKING:
-    from fusetrace.tracer.importer import Importer
+from fusetrace.tracer.equation import Equation, Importer, Rule
 
 _MOST_UNROLLED_EQUATIONS = 2000
 """A scan's `unroll` is followed up to this many equations in its body; more would take too long to compile."""

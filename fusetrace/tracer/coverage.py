@@ -50,8 +50,9 @@ whose lowering writes StableHLO or a custom call, is a fallback.
 
 ## Library calls
 
-XLA runs these by design, on any dtype, and they are listed in `library_calls`. The bodies of control flow are ours, and so
-are [thin products](architecture.md#contractions). Our kernels narrow the long rows of a `top_k` to a few candidates first.
+XLA runs these by design, on any dtype, and they are listed in `library_calls`. The bodies of control flow are ours,
+and so are [thin products](architecture.md#contractions). Our kernels first narrow the long rows of a `top_k` to a few
+candidates.
 
 {library}
 

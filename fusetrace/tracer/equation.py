@@ -2,23 +2,44 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import jax
 
 from fusetrace.ir.builder import Builder
 from fusetrace.ir.dtypes import DType
-from fusetrace.ir.nodes import Shape
+from fusetrace.ir.nodes import Graph, Shape
 from fusetrace.tracer.avals import physical_dtype, physical_shape
-
-if TYPE_CHECKING:
-    from fusetrace.tracer.importer import Importer
+from fusetrace.tracer.describe import Describer
+from fusetrace.tracer.rebind import WrapBody
 
 
 class Inexpressible(Exception):
     """Raised by a rule that has no graph for this equation. The message is the fallback's reason."""
+
+
+class Importer(Protocol):
+    """What a rule may ask of the import that it is part of."""
+
+    builder: Builder
+    wrap_body: WrapBody | None
+    platform: str
+    serials: Iterator[int]
+    describer: Describer
+
+    def nested(self) -> Importer:
+        """An importer for the body of a loop or a branch, whose calls are numbered together with this one's."""
+
+    def inline(self, jaxpr: Any, arguments: Sequence[int]) -> list[int]:
+        """Adds the equations of an open or closed jaxpr, and gives the ids of its outputs."""
+
+    def scalar_graph(self, jaxpr: Any, dtypes: Sequence[DType]) -> Graph:
+        """The graph of a reduction's or a scatter's combining function: scalar inputs, constants and maps.
+
+        A complex argument or result is two of the graph's, and has two of the `dtypes`.
+        """
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """Walks a jaxpr, giving each equation to its rule or else leaving it to JAX."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import count
 from typing import Any
 
@@ -41,30 +41,28 @@ def import_jaxpr(
     """
     if jaxpr.constvars:
         raise ValueError("import_jaxpr needs a jaxpr without consts: make them leading inputs")
-    importer = Importer(wrap_body, platform, for_sharding)
+    importer = _JaxprImporter(wrap_body, platform, for_sharding)
     inputs = [importer.builder.input(physical_shape(var.aval), physical_dtype(var.aval)) for var in jaxpr.invars]
     return importer.builder.graph(importer.inline(jaxpr, inputs))
 
 
-class Importer:
+class _JaxprImporter:
     """The state of one import."""
 
     def __init__(self, wrap_body: WrapBody | None, platform: str = "cpu", for_sharding: bool = False) -> None:
         self.builder = Builder()
         self.wrap_body, self.platform, self.for_sharding = wrap_body, platform, for_sharding
-        self.serials = count()
+        self.serials: Iterator[int] = count()
         self.describer = Describer()
         self._sources = SourceFinder()
         self._arrays: dict[int, tuple[Any, int]] = {}
 
-    def nested(self) -> "Importer":
-        """An importer for the body of a loop or a branch, whose calls are numbered together with this one's."""
+    def nested(self) -> "_JaxprImporter":
         inner = copy.copy(self)
         inner.builder, inner._arrays = Builder(), {}
         return inner
 
     def inline(self, jaxpr: Any, arguments: Sequence[int]) -> list[int]:
-        """Add the equations of an open or closed jaxpr, and give the ids of its outputs."""
         consts, jaxpr = getattr(jaxpr, "consts", ()), getattr(jaxpr, "jaxpr", jaxpr)
         ids = {var: self._array(value, var.aval) for var, value in zip(jaxpr.constvars, consts, strict=True)}
         ids.update(zip(jaxpr.invars, arguments, strict=True))
@@ -127,11 +125,7 @@ class Importer:
         return rules[equation.name](self.builder, equation)
 
     def scalar_graph(self, jaxpr: Any, dtypes: Sequence[DType]) -> Graph:
-        """The graph of a reduction's or a scatter's combining function: scalar inputs, constants and maps.
-
-        A complex argument or result is two of the graph's, and has two of the `dtypes`.
-        """
-        inner = Importer(None)
+        inner = _JaxprImporter(None)
         inputs = [inner.builder.input((), dtype) for dtype in dtypes]
         graph = graph_of_parts(inner, jaxpr, inputs)
         for node in graph.nodes:

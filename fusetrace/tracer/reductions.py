@@ -8,8 +8,8 @@ import numpy as np
 from fusetrace.ir.builder import Builder
 from fusetrace.ir.dtypes import BOOL, F32, I32, I64, U8, DType
 from fusetrace.ir.index import flatten
-from fusetrace.ir.nodes import Constant, Graph, Reducer, coordinates
-from fusetrace.ir.reducers import arg_extreme, make_reducer, plain_monoid, simple
+from fusetrace.ir.nodes import Constant, Graph, Reducer, coordinates, plain_monoid
+from fusetrace.ir.reducers import arg_extreme, make_reducer, simple
 from fusetrace.tracer.equation import Equation, Inexpressible, Rule
 from fusetrace.tracer.views import flip
 

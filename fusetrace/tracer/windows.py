@@ -12,8 +12,8 @@ import numpy as np
 from fusetrace.ir.builder import Builder
 from fusetrace.ir.dtypes import BOOL, U8
 from fusetrace.ir.index import ZERO, Guard, Index, flatten
-from fusetrace.ir.nodes import Reducer, Shape, coordinates
-from fusetrace.ir.reducers import arg_extreme, make_reducer, plain_monoid
+from fusetrace.ir.nodes import Reducer, Shape, coordinates, plain_monoid
+from fusetrace.ir.reducers import arg_extreme, make_reducer
 from fusetrace.tracer.equation import Equation, Inexpressible, Rule
 from fusetrace.tracer.reductions import (
     arg_fold,

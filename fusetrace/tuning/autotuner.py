@@ -9,15 +9,15 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fusetrace.ir.program import Bundle, Program
+from fusetrace.ir.schedule import Schedule, Scheduled
 from fusetrace.ir.target import Target
-from fusetrace.passes.schedule import Schedule, Scheduled
 from fusetrace.runtime.backends import gpu_ordinals, resolve_backend, target_for
 from fusetrace.timing import device_times
-from fusetrace.tuning.timing_run import Timer, hold_contest
+from fusetrace.tuning.comparison import CompilePool
 from fusetrace.tuning.records import gpu_key, schedule_from, schedule_record
 from fusetrace.tuning.slot import Slot, slots_of, with_works
 from fusetrace.tuning.store import TuningFile, warn
-from fusetrace.tuning.comparison import Workshop
+from fusetrace.tuning.timing_run import Timer, time_candidates
 
 _one_at_a_time = threading.Lock()
 """A process has one profiler, and it sees every thread's kernels."""
@@ -32,12 +32,12 @@ class Autotuner:
 
     def __call__(self, program: Program[Scheduled], target: Target) -> Program[Scheduled]:
         alike: dict[str, list[Slot]] = {}
-        for slot in {(id(slot.work), slot.threads): slot for slot in slots_of(program, target)}.values():
+        for slot in {(slot.work, slot.threads): slot for slot in slots_of(program, target)}.values():
             alike.setdefault(str(slot.key), []).append(slot)
         with _one_at_a_time:
             winners = self._winners([slots[0] for slots in alike.values()], target)
         works = {
-            (id(slot.work), slot.threads): slot.pinned(winners[slots[0]])
+            (slot.work, slot.threads): slot.pinned(winners[slots[0]])
             for slots in alike.values()
             if slots[0] in winners
             for slot in slots
@@ -54,10 +54,10 @@ class Autotuner:
         if missing and timer is None:
             _warn_that_nothing_is_timed(gpu_key(target))
         elif missing and timer:
-            with Workshop(backend) as workshop, _progress_line() as show:
+            with CompilePool(backend) as compile_pool, _progress_line() as show:
                 for number, slot in enumerate(missing, start=1):
                     heading = f"fusetrace: tuning segment {number} of {len(missing)}"
-                    if winner := _tune(slot, file, workshop, timer, functools.partial(show, heading)):
+                    if winner := _tune(slot, file, compile_pool, timer, functools.partial(show, heading)):
                         winners[slot] = winner
         return winners
 
@@ -90,11 +90,11 @@ def _saved_winner(slot: Slot, file: TuningFile) -> Schedule | None:
 
 
 def _tune(
-    slot: Slot, file: TuningFile, workshop: Workshop, timer: Timer, show: Callable[[str], None]
+    slot: Slot, file: TuningFile, compile_pool: CompilePool, timer: Timer, show: Callable[[str], None]
 ) -> Schedule | None:
     show("compiling")
     try:
-        outcome = hold_contest(slot, workshop, timer, show)
+        outcome = time_candidates(slot, compile_pool, timer, show)
     except Exception as error:  # Such as too little free memory, or a busy profiler. The function can still run.
         warn(f"{slot} could not be timed, and keeps its default schedule: {type(error).__name__}: {error}")
         return None

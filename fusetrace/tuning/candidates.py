@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Iterable
 
-from fusetrace.passes.schedule import Schedule, Scheduled
+from fusetrace.ir.schedule import Schedule, Scheduled
 
 _HOPELESS_RATIO, _HOPELESS_US = 6.0, 20.0
 """An estimate beyond both this multiple of the best one and this margin is no error of the cost model's."""

@@ -15,16 +15,16 @@ from fusetrace.ir.plan import Plan
 from fusetrace.runtime.backends import first_device
 from fusetrace.runtime.execute import execute
 from fusetrace.timing import Timing
-from fusetrace.tuning import tolerance as leeway
 from fusetrace.tuning.agreement import compare, comparer, difference
 from fusetrace.tuning.inputs import POSITIVE, SIGNED, filler, inputs_of, make_arguments, make_junk
+from fusetrace.tuning.tolerance import needs_settling, settled, tolerances
 
 ResultT = TypeVar("ResultT")
 
 Executable = jax.stages.Compiled
 
 
-class Workshop:
+class CompilePool:
     """Threads that use JAX eagerly on one device.
 
     Tuning happens while JAX traces and lowers. Its state for that, such as the trace, the mesh and the axis names,
@@ -67,18 +67,18 @@ class Workshop:
             yield
 
 
-class Trial:
+class Comparison:
     """The plans that it is given must have the inputs and outputs of `reference`."""
 
-    def __init__(self, reference: Plan, workshop: Workshop) -> None:
-        self._workshop, self._graph = workshop, reference.graph
+    def __init__(self, reference: Plan, compile_pool: CompilePool) -> None:
+        self._workshop, self._graph = compile_pool, reference.graph
         self._outputs = [self._graph[output] for output in self._graph.outputs]
-        self._tolerances = leeway.tolerances(self._graph)
-        settle = functools.partial(leeway.settled, self._graph)
-        self._settle: Callable[..., list[jax.Array]] = jax.jit(settle) if leeway.needs_settling(self._graph) else settle
+        self._tolerances = tolerances(self._graph)
+        settle = functools.partial(settled, self._graph)
+        self._settle: Callable[..., list[jax.Array]] = jax.jit(settle) if needs_settling(self._graph) else settle
         self.reference = self.compile(reference)
         self._helpers = [
-            workshop.start(helper, *array)
+            compile_pool.start(helper, *array)
             for helper, nodes in ((filler, (*inputs_of(self._graph), *self._outputs)), (comparer, self._outputs))
             for array in {(node.shape, node.dtype.numpy) for node in nodes}
         ]

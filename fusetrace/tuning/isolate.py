@@ -4,14 +4,14 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from fusetrace.ir.nodes import Graph, Input, Node, upstream
+from fusetrace.ir.plan import Plan
 from fusetrace.ir.program import Bundle, Evaluate, Program
+from fusetrace.ir.schedule import Scheduled
 from fusetrace.ir.target import Target
 from fusetrace.pipeline import Pipeline
-from fusetrace.ir.plan import Plan
-from fusetrace.passes.schedule import Scheduled
 
 
-def excerpt(graph: Graph, launch: Bundle[Scheduled]) -> Program[Scheduled]:
+def isolate(graph: Graph, launch: Bundle[Scheduled]) -> Program[Scheduled]:
     """What the launch reads becomes the inputs, and what it writes the outputs."""
     inputs = dict.fromkeys(node_id for segment in launch.segments for node_id in segment.inputs)
     outputs = dict.fromkeys(node_id for segment in launch.segments for node_id in segment.outputs)

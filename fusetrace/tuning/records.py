@@ -4,16 +4,15 @@ import hashlib
 from dataclasses import MISSING, fields
 from typing import Any
 
+from fusetrace.ir.schedule import PIECES, Schedule, Tiling
 from fusetrace.ir.section import Section
 from fusetrace.ir.target import Target
-from fusetrace.passes.schedule import Schedule, Tiling
-from fusetrace.ir.schedule import PIECES
 
 
 def segment_key(section: Section) -> str:
     """A hash of what a segment computes and of its buffers, whatever its source lines are.
 
-    It hashes the section's text, so a change to that text leaves saved winners unused. `tests/tuning/tuning_v1.json` notices.
+    It hashes the section's text, so a change to that text leaves saved winners unused. A test notices that.
     """
     buffers = (f"{buffer.name}: {buffer.dtype}[{buffer.size}]" for buffer in (*section.inputs, *section.outputs))
     return hashlib.sha256("\n".join([*buffers, str(section)]).encode()).hexdigest()[:32]

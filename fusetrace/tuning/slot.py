@@ -8,14 +8,15 @@ from typing import Any
 
 from fusetrace.errors import CompileError, ScheduleError
 from fusetrace.ir.nodes import Graph
-from fusetrace.ir.program import Bundle, Program, Rejected
-from fusetrace.ir.target import Target
 from fusetrace.ir.plan import Plan
-from fusetrace.passes.bundle import modest_target
-from fusetrace.passes.schedule import Schedule, Scheduled, ranked_schedules
+from fusetrace.ir.program import Bundle, Program, Rejected
+from fusetrace.ir.schedule import Schedule, Scheduled
+from fusetrace.ir.target import Target
+from fusetrace.passes.planner import modest_target
 from fusetrace.passes.schedule.edit import with_schedule
+from fusetrace.passes.schedule.search import ranked_schedules
 from fusetrace.tuning.candidates import varied
-from fusetrace.tuning.isolate import emitted, excerpt
+from fusetrace.tuning.isolate import emitted, isolate
 from fusetrace.tuning.records import gpu_key, segment_key
 
 _NEGLIGIBLE_SHARE = 0.05
@@ -66,9 +67,9 @@ class Slot:
 
     def plan(self, schedule: Schedule) -> Plan:
         """The whole launch alone, with this schedule in the slot. An illegal one raises `ScheduleError`."""
-        launch = with_works(self.launch, {(id(self.work), self.threads): self.pinned(schedule)})
+        launch = with_works(self.launch, {(self.work, self.threads): self.pinned(schedule)})
         try:
-            return emitted(excerpt(self.graph, launch), self.target)
+            return emitted(isolate(self.graph, launch), self.target)
         except CompileError as error:
             raise ScheduleError(str(error)) from error
 
@@ -77,10 +78,15 @@ def shared_threads(launch: Bundle[Scheduled], work: Scheduled) -> int | None:
     return work.schedule.threads if len(launch.segments) > 1 else None
 
 
-def with_works(launch: Bundle[Scheduled], works: Mapping[tuple[int, int | None], Scheduled]) -> Bundle[Scheduled]:
-    """The launch with some works replaced. The keys are the `id` of a slot's work, and its `threads`."""
-    keyed = ((each, (id(each.work), shared_threads(launch, each.work))) for each in launch.segments)
-    return Bundle(tuple(replace(each, work=works.get(key, each.work)) for each, key in keyed))
+def with_works(launch: Bundle[Scheduled], works: Mapping[tuple[Scheduled, int | None], Scheduled]) -> Bundle[Scheduled]:
+    """The launch with some works replaced. The keys are a slot's `work` and its `threads`."""
+    keyed = ((each, (each.work, shared_threads(launch, each.work))) for each in launch.segments)
+    return Bundle(
+        tuple(
+            replace(each, work=replace(works.get(key, each.work), contiguity=each.work.contiguity))
+            for each, key in keyed
+        )
+    )
 
 
 def slots_of(program: Program[Scheduled], target: Target) -> Iterator[Slot]:
@@ -88,9 +94,9 @@ def slots_of(program: Program[Scheduled], target: Target) -> Iterator[Slot]:
     for launch in program.steps:
         if not isinstance(launch, Bundle):
             continue
-        copies = Counter(id(segment.work) for segment in launch.segments)
+        copies = Counter(segment.work for segment in launch.segments)
         total = sum(segment.work.microseconds for segment in launch.segments)
-        for work in {id(segment.work): segment.work for segment in launch.segments}.values():
-            matters = copies[id(work)] * work.microseconds >= _NEGLIGIBLE_SHARE * total
+        for work, count in copies.items():
+            matters = count * work.microseconds >= _NEGLIGIBLE_SHARE * total
             if matters and work.section.axes and not work.is_fixed:
                 yield Slot(program.graph, launch, work, target)

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from fusetrace.errors import ScheduleError
-from fusetrace.passes.schedule import Schedule
+from fusetrace.ir.schedule import Schedule
 from fusetrace.timing import Timing
+from fusetrace.tuning.comparison import Comparison, CompilePool, Executable, kernel_us
 from fusetrace.tuning.slot import Slot
-from fusetrace.tuning.comparison import Executable, Trial, Workshop, kernel_us
 
 Timer = Callable[[Mapping[tuple[Schedule, int], Callable[[], Any]], int], Mapping[tuple[Schedule, int], Timing]]
 """Like `timing.device_times`. A key is a schedule, and which of its several timings this is."""
@@ -32,26 +32,26 @@ class Outcome:
     """The candidates that failed or gave other results, each with the reason."""
 
 
-def hold_contest(slot: Slot, workshop: Workshop, timer: Timer, show: Callable[[str], None]) -> Outcome:
+def time_candidates(slot: Slot, compile_pool: CompilePool, timer: Timer, show: Callable[[str], None]) -> Outcome:
     """The default wins unless a rival gives its results, and is faster by more than noise. `show` gets the progress."""
     default = slot.work.schedule
-    trial = Trial(slot.plan(default), workshop)
+    comparison = Comparison(slot.plan(default), compile_pool)
     compiling: dict[Schedule, Future[Executable]] = {}
     for rival in slot.rivals():
         with contextlib.suppress(ScheduleError):  # The cost model only estimates the shared memory that it needs.
-            compiling[rival] = trial.compile(slot.plan(rival))
-    trial.prepare()
-    entrants, dropped = {default: trial.reference.result()}, {}
+            compiling[rival] = comparison.compile(slot.plan(rival))
+    comparison.prepare()
+    entrants, dropped = {default: comparison.reference.result()}, {}
     for number, (rival, job) in enumerate(compiling.items(), start=1):
         show(f"checking candidate {number} of {len(compiling)}")
-        if objection := trial.objection(job):
+        if objection := comparison.objection(job):
             dropped[rival] = objection
         else:
             entrants[rival] = job.result()
 
     def times(schedules: list[Schedule], rounds: int, repeats: int) -> dict[Schedule, list[float]]:
-        calls = {(each, turn): trial.timed_call(entrants[each]) for turn in range(rounds) for each in schedules}
-        timings = workshop.run(timer, calls, repeats)
+        calls = {(each, turn): comparison.timed_call(entrants[each]) for turn in range(rounds) for each in schedules}
+        timings = compile_pool.run(timer, calls, repeats)
         return {each: [kernel_us(timings[each, turn]) for turn in range(rounds)] for each in schedules}
 
     show(f"timing {len(entrants)} candidates")

@@ -13,14 +13,14 @@ import pytest
 
 import fusetrace as ft
 from benchmarks.__main__ import main
-from benchmarks.harness.agreement import disagreement
-from benchmarks.kernels.chart import chart
-from benchmarks.harness.inputs import make_inputs
-from benchmarks.whole_programs.measure_models import group_kernels
 from benchmarks.calls.measure_runtime import figure
-from benchmarks.report import is_behind, report, workload_misses
+from benchmarks.harness.agreement import disagreement
+from benchmarks.harness.inputs import make_inputs
 from benchmarks.harness.supervisor import Settings, supervise
 from benchmarks.harness.workers import with_fixed_sizes
+from benchmarks.kernels.chart import chart
+from benchmarks.report import is_behind, report, workload_misses
+from benchmarks.whole_programs.measure_models import group_kernels
 from fusetrace.timing import Activity
 
 

@@ -8,15 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from benchmarks.cost_model import measure_candidates
-from benchmarks.cost_model import open_segments
 from benchmarks.__main__ import main
-from benchmarks.harness.compiling import Outcome
+from benchmarks.cost_model import measure_candidates, open_segments
 from benchmarks.cost_model.regret import as_recorded, recosted, regret_report
+from benchmarks.harness.compiling import Outcome
 from benchmarks.harness.supervisor import Reporter, Settings
 from fusetrace.runtime.backends import resolve_backend, target_for
 from fusetrace.runtime.execute import execute
-from fusetrace.tuning.comparison import Workshop
+from fusetrace.tuning.comparison import CompilePool
 
 NAME = "column_sum/f32/64x1000"
 
@@ -25,10 +24,10 @@ NAME = "column_sum/f32/64x1000"
 def results():
     backend, messages = resolve_backend("auto"), []
     target, settings = target_for(backend), Settings(timer="wall", repeats=1, tiny=True)
-    with pytest.MonkeyPatch.context() as patch, Workshop(backend) as workshop:
+    with pytest.MonkeyPatch.context() as patch, CompilePool(backend) as compile_pool:
         patch.setattr(open_segments, "_MOST_PER_KIND", 3)
         cases = {NAME: Outcome(measure_candidates.prepare(NAME, target, 1), 0)}
-        measure_candidates.measure_batch(cases, workshop, settings, Reporter(messages.append))
+        measure_candidates.measure_batch(cases, compile_pool, settings, Reporter(messages.append))
     rows = [content for kind, content in messages if kind == "row"]
     return json.dumps({"suite": "candidates", "machine": {"target": dataclasses.asdict(target)}, "rows": rows})
 

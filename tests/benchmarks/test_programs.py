@@ -10,15 +10,13 @@ import numpy as np
 import pytest
 
 import fusetrace as ft
-from benchmarks.whole_programs import contractions
-from benchmarks.whole_programs import measure_programs
-from benchmarks.whole_programs import programs
 from benchmarks.__main__ import main
 from benchmarks.harness.agreement import NARROW_PROGRAM_TOLERANCE, program_disagreement, program_tolerance
+from benchmarks.harness.supervisor import Reporter, Settings
+from benchmarks.whole_programs import contractions, measure_programs, programs
 from benchmarks.whole_programs.comparison import build
 from benchmarks.whole_programs.models import MODELS
 from benchmarks.whole_programs.report_programs import program_misses
-from benchmarks.harness.supervisor import Reporter, Settings
 
 SAMPLE = """int4_decode kmeans_knn monte_carlo_greeks navier_stokes_grid sinkhorn gaussian_kernel_matvec
     decode_attention diffrax_ensemble numpyro_svi s5_layer"""

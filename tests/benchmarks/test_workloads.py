@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 import fusetrace as ft
-from benchmarks.targets import TARGETS
 from benchmarks.kernels.workloads import WORKLOADS
+from benchmarks.targets import TARGETS
 from fusetrace.runtime import nvrtc
 
 

@@ -7,6 +7,10 @@ import ml_dtypes
 import numpy as np
 import pytest
 from jax import lax
+
+import fusetrace as ft
+from fusetrace.ir.dtypes import BF16, BOOL, DTYPES, F4, F32, F64, FP8, I4, U4, dtype_of
+from fusetrace.ir.ops import OPS
 from tests.codegen.scalars import (
     cast,
     cast_sources,
@@ -19,10 +23,6 @@ from tests.codegen.scalars import (
     random_values,
     variants,
 )
-
-import fusetrace as ft
-from fusetrace.ir.dtypes import BF16, BOOL, DTYPES, F4, F32, F64, FP8, I4, U4, dtype_of
-from fusetrace.ir.ops import OPS
 
 pytestmark = pytest.mark.usefixtures("x64")
 

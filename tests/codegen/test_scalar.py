@@ -6,7 +6,12 @@ from importlib import resources
 import jax
 import numpy as np
 import pytest
-from tests.runtime.handwritten import PRELUDE
+
+from fusetrace.codegen.scalar import expression, literal, prelude_files
+from fusetrace.ir.dtypes import BF16, BOOL, DTYPES, F16, F32, F64, FP8, I8, I32, I64, U32, U64, dtype_of
+from fusetrace.ir.ops import OPS
+from fusetrace.ir.plan import Kernel
+from fusetrace.runtime import bridge, nvrtc
 from tests.codegen.scalars import (
     cast,
     cast_sources,
@@ -19,12 +24,7 @@ from tests.codegen.scalars import (
     special_values,
     variants,
 )
-
-from fusetrace.ir.dtypes import BF16, BOOL, DTYPES, F16, F32, F64, FP8, I8, I32, I64, U32, U64, dtype_of
-from fusetrace.ir.ops import OPS
-from fusetrace.ir.plan import Kernel
-from fusetrace.codegen.scalar import expression, literal, prelude_files
-from fusetrace.runtime import bridge, nvrtc
+from tests.runtime.handwritten import PRELUDE
 
 pytestmark = pytest.mark.usefixtures("x64")
 

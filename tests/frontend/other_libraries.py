@@ -6,11 +6,11 @@ from unittest import mock
 import jax
 import numpy as np
 import pytest
-from tests.frontend import standin_cupy
-from tests.runtime.handwritten import aligned
 from numpy.lib.array_utils import byte_bounds
 
 from fusetrace.frontend.interop.libraries import library_of
+from tests.frontend import standin_cupy
+from tests.runtime.handwritten import aligned
 
 with mock.patch.dict(sys.modules, cupy=standin_cupy):
     library_of(standin_cupy.ndarray)

@@ -5,6 +5,7 @@ import types
 import weakref
 
 import numpy as np
+
 from tests.runtime.handwritten import aligned
 
 state = types.SimpleNamespace(device_id=-1, stream=0, free_bytes=1 << 40)

@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 import fusetrace as ft
-from fusetrace.frontend.compilation import failures
 from fusetrace.codegen import emit
+from fusetrace.frontend.compilation import failures
 from fusetrace.passes import domain
 from fusetrace.passes.simplify import algebra
 from fusetrace.tracer import importer

@@ -9,21 +9,19 @@ import weakref
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
-from tests.programs import field_cases
-from tests.programs import founding_cases
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from tests.frontend import standin_cupy
-from tests.runtime.handwritten import aligned
-from tests.frontend.other_libraries import CuPy, StandIn, Torch, call_with
 
 import fusetrace as ft
-from fusetrace.frontend.interop import foreign
-from fusetrace.frontend.interop import devices
-from fusetrace.runtime.emulator.machine import EmulatedKernel
+from fusetrace.frontend.interop import devices, foreign
 from fusetrace.frontend.interop.libraries import library_of
+from fusetrace.runtime.emulator.machine import EmulatedKernel
+from tests.frontend import standin_cupy
+from tests.frontend.other_libraries import CuPy, StandIn, Torch, call_with
+from tests.programs import field_cases, founding_cases
+from tests.runtime.handwritten import aligned
 
 jit = functools.partial(ft.jit, fallback="error")
 STAND_IN = StandIn()

@@ -73,7 +73,7 @@ def test_it_reads_its_data_once_in_whole_vectors(name):
     least = sum(math.prod(each.shape) * each.dtype.itemsize for each in arrays)
     assert sum(kernel.bytes_read + kernel.bytes_written for kernel in low.kernels) < 1.01 * least
     heaviest = max((segment.work for segment in low.stages["index"].segments()), key=lambda w: w.scheduled.microseconds)
-    large = [window for window in heaviest.windows if window.buffer.size > 1e6 and len(window.lanes) > 0]
+    large = [window for window in heaviest.vectors if window.buffer.size > 1e6 and len(window.elements) > 0]
     if name == "planes to reversed colours":
         # If a thread wrote more than one vector of the interleaved array, each store would fill only parts of sectors.
         assert max(window.span * window.buffer.dtype.bits for window in large) == 96

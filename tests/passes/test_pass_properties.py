@@ -16,8 +16,8 @@ from fusetrace.frontend.compilation.compiler import trace_graph
 from fusetrace.frontend.options import Options
 from fusetrace.ir.interpreter import interpret
 from fusetrace.ir.nodes import Call, Graph
-from fusetrace.ir.program import Evaluate
 from fusetrace.ir.plan import Plan
+from fusetrace.ir.program import Evaluate
 from fusetrace.testing import check, random_pipeline, random_program
 from fusetrace.testing.checker.oracle import Oracle
 from fusetrace.testing.checker.xla import KEEPING_CASTS, WITHOUT_YNNPACK

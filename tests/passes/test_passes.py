@@ -17,11 +17,11 @@ from fusetrace.frontend.compilation.compiler import trace_graph
 from fusetrace.frontend.options import Options
 from fusetrace.ir.interpreter import interpret
 from fusetrace.ir.nodes import Gather, Map, Pad, Partial, Reduce, Scatter, View
-from fusetrace.pipeline import PIPELINE
 from fusetrace.passes.min_cut import cheapest_cut
-from fusetrace.passes.schedule import choose_schedule
+from fusetrace.passes.planner import Planner
 from fusetrace.passes.schedule.keep import ways_to_keep
-from fusetrace.passes.segment import segment as segment_graph
+from fusetrace.passes.segment.segmenter import segment as segment_graph
+from fusetrace.pipeline import PIPELINE
 from fusetrace.testing import check
 from fusetrace.testing.checker.oracle import Oracle
 
@@ -148,8 +148,8 @@ def test_factors_that_do_not_line_up_keep_their_axes(rng):
 
 def test_broadcast_and_contiguity_come_from_the_addresses():
     contiguity = only_work(lower(lambda x, b: x.T + b, (32, 48), (32,)), "contiguity")
-    assert sorted(walk.strides for walk in contiguity.walks) == [(0, 1), (1, 48), (32, 1)]
-    assert sorted(len(contiguity.broadcast.varies[walk.value]) for walk in contiguity.walks) == [1, 2, 2]
+    assert sorted(pattern.strides for pattern in contiguity.patterns) == [(0, 1), (1, 48), (32, 1)]
+    assert sorted(len(contiguity.broadcast.varies[pattern.value]) for pattern in contiguity.patterns) == [1, 2, 2]
 
 
 @pytest.mark.parametrize(
@@ -167,8 +167,8 @@ def test_broadcast_and_contiguity_come_from_the_addresses():
 )
 def test_accesses_are_sixteen_bytes_wide(fn):
     addressed = only_work(lower(fn, (4096, 4096), dtype=BF16), "index")
-    windows = [window for window in addressed.windows if not window.buffer.is_tile]
-    assert {window.width for window in (*windows, *(tile.outside for tile in addressed.tiles))} == {8}
+    windows = [window for window in addressed.vectors if not window.buffer.is_tile]
+    assert {window.width for window in (*windows, *(tile.outside for tile in addressed.copies))} == {8}
 
 
 def test_a_reduction_across_blocks_is_finished_by_the_kernel_that_uses_it():
@@ -359,11 +359,12 @@ def test_ten_times_the_layers_take_at_most_twelve_times_the_analysis():
         )
         sizes = []
 
-        def counting(contiguity, target, **options):
-            sizes.append(len(contiguity.section.values))
-            return choose_schedule(contiguity, target, **options)
+        class Counting(Planner):
+            def schedule(self, contiguity, **options):
+                sizes.append(len(contiguity.section.values))
+                return super().schedule(contiguity, **options)
 
-        segment_graph(graph["arithmetic"], ft.Target(), counting)
+        segment_graph(graph["arithmetic"], ft.Target(), Counting(ft.Target()))
         return sum(sizes)
 
     assert values_analysed(40) <= 12 * values_analysed(4)

@@ -10,13 +10,13 @@ from jax import lax
 
 import fusetrace as ft
 from fusetrace.ir.program import Rejected
-from fusetrace.ir.section import Folded, Store
-from fusetrace.pipeline import PIPELINE
+from fusetrace.ir.schedule import folded_by
+from fusetrace.ir.section import FoldValue, Store
 from fusetrace.passes.manager import run_passes
-from fusetrace.passes.schedule import ranked_schedules
 from fusetrace.passes.schedule.keep import row_values
 from fusetrace.passes.schedule.legality import check_schedule
-from fusetrace.ir.schedule import folded_by
+from fusetrace.passes.schedule.search import ranked_schedules
+from fusetrace.pipeline import PIPELINE
 from fusetrace.runtime.backends import resolve_backend, target_for
 from fusetrace.runtime.execute import execute
 from fusetrace.testing import check
@@ -59,7 +59,7 @@ def quantise(x):
 
 def traits(scheduled):
     schedule = scheduled.schedule
-    folds = [folded_by(schedule, fold) for _, fold in scheduled.section.of_kind(Folded)]
+    folds = [folded_by(schedule, fold) for _, fold in scheduled.section.of_kind(FoldValue)]
     folded = [schedule.tilings[number] for numbers in folds for number in numbers]
     present = {
         "cluster": schedule.cluster > 1,

@@ -12,9 +12,9 @@ import fusetrace as ft
 from fusetrace.frontend.compilation.compiler import trace_graph
 from fusetrace.frontend.options import Options
 from fusetrace.ir.program import Rejected
-from fusetrace.ir.section import Total
-from fusetrace.passes.schedule import choose_schedule
-from fusetrace.passes.segment import segment
+from fusetrace.ir.section import ReduceValue
+from fusetrace.passes.planner import Planner
+from fusetrace.passes.segment.segmenter import segment
 from fusetrace.passes.verify import verify_segments
 from fusetrace.testing import RandomArray, check
 
@@ -25,14 +25,17 @@ LONG = 512
 def verified_segments(fn, shapes, estimate):
     """The kernels of `fn`, when `estimate(section)` is taken for the time of each."""
 
-    def choose(contiguity, *args, **kwargs):
-        chosen = choose_schedule(contiguity, *args, **kwargs)
-        return chosen if isinstance(chosen, Rejected) else replace(chosen, microseconds=estimate(contiguity.section))
+    class Misjudging(Planner):
+        def schedule(self, contiguity, **options):
+            chosen = super().schedule(contiguity, **options)
+            return (
+                chosen if isinstance(chosen, Rejected) else replace(chosen, microseconds=estimate(contiguity.section))
+            )
 
     target = ft.Target()
     jaxpr = jax.make_jaxpr(fn)(*(jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes))
     *_, graph = ft.Pipeline.default().until("arithmetic").run(trace_graph(jaxpr, Options()), target).values()
-    program = segment(graph, target, choose)
+    program = segment(graph, target, Misjudging(target))
     verify_segments(program, target)
     return list(program.segments())
 
@@ -44,8 +47,8 @@ def test_a_merge_keeps_storing_what_another_kernel_loads():
         return mixed + 1, (mixed * jnp.where(a > 0, c, b)).sum(0), mixed.max(1), x.max(2)
 
     def long_reductions_stay_alone(section):
-        is_long = any(axis.extent == LONG for _, total in section.of_kind(Total) for axis in total.axes)
-        return 1000 if is_long and (len(section.outputs) > 1 or len(list(section.of_kind(Total))) > 1) else 10
+        is_long = any(axis.extent == LONG for _, total in section.of_kind(ReduceValue) for axis in total.axes)
+        return 1000 if is_long and (len(section.outputs) > 1 or len(list(section.of_kind(ReduceValue))) > 1) else 10
 
     segments = verified_segments(fn, [(LONG, LONG, 64), *[(LONG, LONG)] * 3], long_reductions_stay_alone)
     assert sum(0 in each.inputs for each in segments) == 1, "the two reductions of x were to merge"
@@ -79,7 +82,7 @@ def test_a_refused_merge_does_not_lose_a_store_that_was_asked_for():
         )
 
     def no_merge_and_no_single_mask(section):
-        reducers = [total.reducer.name for _, total in section.of_kind(Total)]
+        reducers = [total.reducer.name for _, total in section.of_kind(ReduceValue)]
         return 1000 if len(reducers) > 1 or (reducers == ["max"] and len(section.outputs) == 2) else 10
 
     segments = verified_segments(fn, [(1024, 1024)] * 6, no_merge_and_no_single_mask)

@@ -9,14 +9,13 @@ import pytest
 from jax import lax
 
 import fusetrace as ft
-from fusetrace.kernels.lower import lower
 from fusetrace.passes.broadcast import analyse_broadcast
 from fusetrace.passes.contiguity import analyse_contiguity
-from fusetrace.passes.domain import find_domain
-from fusetrace.passes.index import derive_indices
-from fusetrace.passes.schedule import ranked_schedules
-from fusetrace.passes.schedule.cost import estimate
-from fusetrace.passes.schedule.features import Demand
+from fusetrace.passes.domain.find import find_domain
+from fusetrace.passes.index.derive import derive_indices
+from fusetrace.passes.kernel.shared_memory import allocate_shared_memory
+from fusetrace.passes.lower.routine import lower
+from fusetrace.passes.schedule.search import ranked_schedules
 from fusetrace.runtime.backends import resolve_backend, target_for
 from fusetrace.testing import check
 
@@ -46,9 +45,8 @@ def test_the_estimate_is_an_upper_bound(fn, shape, dtype):
     needs = []
     for each in ranked_schedules(whole, low.target, breadth=30):
         if not each.schedule.keep_in_shared:
-            demand = Demand(whole, tuple(tiling.axes for tiling in each.schedule.tilings))
-            needs.append(lower(derive_indices(each), low.target).shared_bytes)
-            assert needs[-1] <= estimate(demand, each.schedule, None, low.target).shared_bytes, each.schedule
+            needs.append(allocate_shared_memory(lower(derive_indices(each), low.target), low.target).shared_bytes)
+            assert needs[-1] <= each.scratch_bytes, each.schedule
     assert max(needs) > 0
 
 

@@ -1,8 +1,5 @@
 """Programs that crashed other fusion compilers, or got wrong answers from them."""
 
-from tests.programs import field_cases
-from tests.programs import field_cases_2
-from tests.programs import founding_cases
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,6 +7,7 @@ import pytest
 
 import fusetrace as ft
 from fusetrace.testing import check
+from tests.programs import field_cases, field_cases_2, founding_cases
 
 FIELD_CASES = field_cases.CASES | field_cases_2.CASES
 FIELD_RTOL = {"float32": 1e-4, "bfloat16": 2e-2, "float16": 2e-2}

@@ -18,11 +18,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from tests.runtime.handwritten import handwritten
 
 import fusetrace as ft
 from fusetrace.frontend.compilation import compiler
 from fusetrace.runtime import backends, cache, nvrtc, plans
+from tests.runtime.handwritten import handwritten
 
 CODE = b"compiled code" * 100
 

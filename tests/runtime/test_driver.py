@@ -23,27 +23,23 @@ from unittest import mock
 import jax
 import numpy as np
 import pytest
-from tests.frontend import standin_cupy
-from tests.runtime.handwritten import apply, handwritten
-from tests.frontend.other_libraries import StandIn, call_with
 
 import fusetrace as ft
 from fusetrace import cli
 from fusetrace.cli import demo
 from fusetrace.errors import KernelError, SetupError
-from fusetrace.frontend.compilation import to_xla as lowering
-from fusetrace.frontend.primitives.call import call_p
-from fusetrace.ir.target import Target
-from fusetrace.ir.plan import Launch
-from fusetrace.runtime import backends
-from fusetrace.runtime import bridge
+from fusetrace.frontend.compilation import to_xla
 from fusetrace.frontend.interop import dlpack
-from fusetrace.runtime import driver
-from fusetrace.runtime import ffi
-from fusetrace.runtime import nvrtc
 from fusetrace.frontend.interop.devices import device_at
-from fusetrace.runtime.emulator.machine import EmulatedKernel
 from fusetrace.frontend.interop.libraries import library_of
+from fusetrace.frontend.primitives.call import call_p
+from fusetrace.ir.plan import Launch
+from fusetrace.ir.target import Target
+from fusetrace.runtime import backends, bridge, driver, ffi, nvrtc
+from fusetrace.runtime.emulator.machine import EmulatedKernel
+from tests.frontend import standin_cupy
+from tests.frontend.other_libraries import StandIn, call_with
+from tests.runtime.handwritten import apply, handwritten
 
 pytestmark = pytest.mark.nvrtc
 
@@ -276,7 +272,7 @@ def let_xla_capture_only_the_launches_of_loops(has_compiler):
         return lambda x: jax.lax.scan(lambda x, _: (body(x), None), x, length=100)[0]
 
     jax.interpreters.mlir.register_lowering(
-        call_p, functools.partial(lowering.lower_call, platform="cuda"), platform="cpu"
+        call_p, functools.partial(to_xla.lower_call, platform="cuda"), platform="cpu"
     )
     with xla_as_on((H100,)) as xla, mock.patch.dict(os.environ, {} if has_compiler else {"PATH": ""}):
         assert jax.jit(lambda x: add_one(scan(add_one)(x)))(np.float32(5)) == 106
@@ -317,7 +313,7 @@ def run_on_each_of_several_different_gpus():
     def softmax(x):
         return jax.nn.softmax(x)
 
-    lower_call = functools.partial(lowering.lower_call, platform="cuda")
+    lower_call = functools.partial(to_xla.lower_call, platform="cuda")
     jax.interpreters.mlir.register_lowering(call_p, lower_call, platform="cpu")
     x = np.random.default_rng(0).standard_normal((1, 1 << 16), np.float32)
     with xla_as_on((T4, A100, H100)) as xla, mock.patch.object(nvrtc, "compile", wraps=nvrtc.compile) as compiled:

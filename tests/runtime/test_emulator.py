@@ -8,12 +8,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from tests.runtime.handwritten import aligned, emulate, handwritten
 
 from fusetrace.errors import CompileError, KernelError
 from fusetrace.runtime import gxx
 from fusetrace.runtime.emulator import machine
 from fusetrace.runtime.emulator.machine import EmulatedKernel
+from tests.runtime.handwritten import aligned, emulate, handwritten
 
 SIZE = 128
 BUG = "/* bug */"

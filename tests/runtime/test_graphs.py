@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from tests.runtime.handwritten import apply, handwritten
-from tests.runtime.test_runtime import DOUBLE, cluster_sum, ramp
 
 from fusetrace.runtime import backends, bridge, shortcut
+from tests.runtime.handwritten import apply, handwritten
+from tests.runtime.test_runtime import DOUBLE, cluster_sum, ramp
 
 ADD_SIZE = handwritten("add_size", "out[i] += (long long)buffers.at[2];", sizes=(3,))
 

@@ -14,10 +14,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from tests.runtime.handwritten import apply, handwritten
 
 import fusetrace as ft
 from fusetrace.runtime import interrupts, shortcut
+from tests.runtime.handwritten import apply, handwritten
 
 FAILED = 99
 Callback = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)

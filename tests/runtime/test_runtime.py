@@ -10,12 +10,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from tests.runtime.handwritten import apply, handwritten
 
 import fusetrace as ft
 from fusetrace.errors import CompileError, KernelError
 from fusetrace.ir.target import Target
 from fusetrace.runtime import backends, bridge, ffi, nvrtc, shortcut
+from tests.runtime.handwritten import apply, handwritten
 
 DOUBLE = handwritten("double_it", "if (i >= 1000) return; out[i] = 2 * __ldg(in + i);", grid=11, block=100)
 INCREMENT = handwritten("increment_evens", "if (i % 2 == 0) out[i] += 1;", grid=2)

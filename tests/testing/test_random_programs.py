@@ -12,17 +12,12 @@ from hypothesis import find, given, settings
 
 import fusetrace.testing
 from fusetrace.runtime.backends import target_for
-from fusetrace.testing import RandomArray
-from fusetrace.testing.fuzzer import loops
-from fusetrace.testing.fuzzer import minimise
-from fusetrace.testing.fuzzer import products
-from fusetrace.testing import random_pipeline
-from fusetrace.testing import random_program
-from fusetrace.testing.fuzzer import updates
+from fusetrace.testing import RandomArray, random_pipeline, random_program
+from fusetrace.testing.fuzzer import loops, minimise, products, updates
 from fusetrace.testing.fuzzer.draft import Draft, Unsuitable
 from fusetrace.testing.fuzzer.generate import at_another_extent
-from fusetrace.testing.strategies import arrays, programs
 from fusetrace.testing.fuzzer.trial import run_trial
+from fusetrace.testing.strategies import arrays, programs
 
 
 @pytest.mark.parametrize("seed", range(24))

@@ -18,7 +18,6 @@ from jax.extend.core import Primitive, Var, new_jaxpr_eqn
 from jax.interpreters import mlir
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
-from tests.tracer.tracing import agrees, calls, graph_of, nodes, normal, physical, trace
 
 from fusetrace import compat
 from fusetrace.errors import FusetraceError
@@ -28,6 +27,7 @@ from fusetrace.ir.printer import format_graph
 from fusetrace.tracer import import_jaxpr
 from fusetrace.tracer.avals import is_key
 from fusetrace.tracer.coverage import coverage_page
+from tests.tracer.tracing import agrees, calls, graph_of, nodes, normal, physical, trace
 
 needs_two_devices = pytest.mark.skipif(jax.device_count() < 2, reason="needs two devices")
 

@@ -7,12 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-from tests.tracer.tracing import agrees, calls, graph_of, nodes, normal
 
 import fusetrace as ft
 from fusetrace.frontend.primitives.strided import strided_p
 from fusetrace.ir.dtypes import F32, I64
 from fusetrace.ir.nodes import Constant, Fold, Gather, Iota, Map, Reduce, Scatter
+from tests.tracer.tracing import agrees, calls, graph_of, nodes, normal
 
 MODES = ("clip", "fill")
 

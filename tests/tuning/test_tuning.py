@@ -14,17 +14,16 @@ import pytest
 
 import fusetrace as ft
 from fusetrace.ir.program import Bundle
-from fusetrace.passes.schedule import ranked_schedules
+from fusetrace.passes.schedule.search import ranked_schedules
 from fusetrace.runtime import cache
 from fusetrace.runtime.backends import resolve_backend, target_for
 from fusetrace.timing import Activity, Timing, TimingError
-from fusetrace.tuning import autotuner
-from fusetrace.tuning import tolerance as leeway
-from fusetrace.tuning import slot
+from fusetrace.tuning import autotuner, slot
 from fusetrace.tuning.candidates import kind_of, varied
-from fusetrace.tuning.isolate import excerpt
 from fusetrace.tuning.inputs import SIGNED, make_arguments
+from fusetrace.tuning.isolate import isolate
 from fusetrace.tuning.records import schedule_from, schedule_record
+from fusetrace.tuning.tolerance import tolerances
 
 pytestmark = pytest.mark.filterwarnings("error:fusetrace autotuning")
 
@@ -269,7 +268,7 @@ def test_a_file_of_version_1_still_opens(no_timer):
 
 def launch_graph(fn, *args):
     program = lower(fn, *args).stages["bundle"]
-    return excerpt(program.graph, next(step for step in program.steps if isinstance(step, Bundle))).graph
+    return isolate(program.graph, next(step for step in program.steps if isinstance(step, Bundle))).graph
 
 
 @pytest.mark.parametrize(
@@ -283,8 +282,8 @@ def launch_graph(fn, *args):
         (lambda x: x.cumsum(1, dtype=jnp.float32).astype(jnp.bfloat16), 2**-7),
     ],
 )
-def test_only_float_accumulation_has_leeway(fn, tolerance):
-    assert leeway.tolerances(launch_graph(fn, X.astype(jnp.bfloat16))) == [tolerance]
+def test_only_float_accumulation_has_a_tolerance(fn, tolerance):
+    assert tolerances(launch_graph(fn, X.astype(jnp.bfloat16))) == [tolerance]
 
 
 def test_made_up_indices_are_valid_and_spread_out(x64):

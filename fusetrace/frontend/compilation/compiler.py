@@ -12,15 +12,15 @@ import jax
 from fusetrace import compat
 from fusetrace.compat import Jaxpr
 from fusetrace.errors import CompileError, UnsupportedError
-from fusetrace.frontend.primitives.call import wrap_body
 from fusetrace.frontend.options import Options
+from fusetrace.frontend.primitives.call import wrap_body
 from fusetrace.ir.nodes import Call, ControlFlow, Graph, Input, Node, Source
+from fusetrace.ir.plan import Plan
 from fusetrace.ir.program import Evaluate
 from fusetrace.ir.target import Target
 from fusetrace.ir.words import array_type
-from fusetrace.pipeline import pipeline_for_bodies
-from fusetrace.ir.plan import Plan
 from fusetrace.passes.manager import run_passes
+from fusetrace.pipeline import pipeline_for_bodies
 from fusetrace.runtime import plans
 from fusetrace.runtime.backends import checking
 from fusetrace.tracer import import_jaxpr

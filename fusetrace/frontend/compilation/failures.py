@@ -13,8 +13,8 @@ from fusetrace.frontend.compilation.compiler import function_name
 from fusetrace.frontend.options import Options
 from fusetrace.frontend.repro import repro_script
 from fusetrace.ir.nodes import Graph, Node, Source, upstream
-from fusetrace.ir.target import Target
 from fusetrace.ir.plan import Launch, Plan
+from fusetrace.ir.target import Target
 from fusetrace.runtime import bridge
 from fusetrace.runtime.execute import execute
 

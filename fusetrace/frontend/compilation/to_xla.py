@@ -11,7 +11,6 @@ from jax.interpreters import mlir
 from fusetrace import compat
 from fusetrace.compat import Jaxpr
 from fusetrace.errors import CompileError, SetupError
-from fusetrace.frontend.primitives.call import call_p, left_to_xla
 from fusetrace.frontend.compilation.compiler import (
     function_name,
     plan_for,
@@ -20,6 +19,7 @@ from fusetrace.frontend.compilation.compiler import (
 from fusetrace.frontend.compilation.failures import execute_or_blame, failures_as_compile_errors, report_failure
 from fusetrace.frontend.compilation.limits import exceeded_limit
 from fusetrace.frontend.options import Options
+from fusetrace.frontend.primitives.call import call_p, left_to_xla
 from fusetrace.frontend.recursion import deeper_stack
 from fusetrace.frontend.sharding.partition import Placement
 from fusetrace.frontend.sharding.regions import run_sharded

@@ -5,8 +5,8 @@ import math
 
 from fusetrace.compat import Jaxpr
 from fusetrace.frontend.compilation.compiler import trace_graph
-from fusetrace.frontend.stages.lowered import sole_call
 from fusetrace.frontend.options import Options
+from fusetrace.frontend.stages.lowered import sole_call
 from fusetrace.ir.nodes import Constant, Graph, Input, Iota, Map, Node, View, axis_vars
 
 Order = tuple[int, ...]

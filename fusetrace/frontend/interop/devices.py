@@ -13,8 +13,8 @@ import jax
 import numpy as np
 
 from fusetrace.errors import SetupError
-from fusetrace.ir.target import Target
 from fusetrace.ir.plan import Kernel
+from fusetrace.ir.target import Target
 from fusetrace.runtime import backends, driver
 from fusetrace.runtime.emulator.machine import EmulatedKernel
 

@@ -10,11 +10,11 @@ import jax
 import numpy as np
 
 from fusetrace.errors import KernelError
+from fusetrace.frontend.interop.devices import ALIGNMENT, HOST_ORDINAL, Device, Enqueue, Memory
+from fusetrace.frontend.interop.libraries import Allocate, Library
 from fusetrace.ir.nodes import Call, Constant, Graph, Input, Result
 from fusetrace.ir.pairs import as_pairs
 from fusetrace.ir.plan import Launch, Plan
-from fusetrace.frontend.interop.devices import ALIGNMENT, HOST_ORDINAL, Device, Enqueue, Memory
-from fusetrace.frontend.interop.libraries import Allocate, Library
 from fusetrace.runtime.loading import load_all
 from fusetrace.tracer.avals import as_physical
 

@@ -10,9 +10,9 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from fusetrace.runtime import driver
 from fusetrace.frontend.interop.devices import HOST_ORDINAL, Device
 from fusetrace.frontend.interop.libraries import Library
+from fusetrace.runtime import driver
 
 _CPU, _CUDA = 1, 2
 _LEGACY_STREAM = 1

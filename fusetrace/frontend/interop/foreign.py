@@ -16,18 +16,18 @@ from jax.extend.core import Literal
 from fusetrace import compat
 from fusetrace.errors import CompileError, SetupError
 from fusetrace.frontend.arguments import StaticArguments
-from fusetrace.frontend.interop.axis_order import Order, result_orders
-from fusetrace.frontend.primitives.call import stage
 from fusetrace.frontend.compilation.compiler import plan_for
 from fusetrace.frontend.compilation.failures import failures_as_compile_errors
-from fusetrace.frontend.stages.lowered import live_jaxpr, sole_call
-from fusetrace.frontend.options import Options
-from fusetrace.frontend.interop.spans import Description, describe
-from fusetrace.frontend.staging import staging
+from fusetrace.frontend.interop.axis_order import Order, result_orders
 from fusetrace.frontend.interop.devices import HOST_ORDINAL, device_at, device_name
 from fusetrace.frontend.interop.direct import Argument, DirectPlan, constants_of
 from fusetrace.frontend.interop.dlpack import Exchange
 from fusetrace.frontend.interop.libraries import library_of
+from fusetrace.frontend.interop.spans import Description, describe
+from fusetrace.frontend.options import Options
+from fusetrace.frontend.primitives.call import stage
+from fusetrace.frontend.stages.lowered import live_jaxpr, sole_call
+from fusetrace.frontend.staging import staging
 
 NOT_FOREIGN = object()
 REMEMBERED_SIGNATURES = 2048

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from fusetrace.ir.dtypes import DTYPES, dtype_of
 from fusetrace.frontend.interop.devices import ALIGNMENT, HOST_ORDINAL, Device
+from fusetrace.ir.dtypes import DTYPES, dtype_of
 
 Allocate = Callable[[], tuple[Any, int]]
 """Makes a row-major array on the current device and stream, and gives it with its address."""

@@ -10,10 +10,10 @@ import jax
 import numpy as np
 
 from fusetrace.frontend.arguments import Arguments, StaticArguments
-from fusetrace.frontend.primitives.strided import Layout, StridedTree
-from fusetrace.ir.dtypes import dtype_of
 from fusetrace.frontend.interop.devices import ALIGNMENT, device_name
 from fusetrace.frontend.interop.libraries import Library, Placement, library_of
+from fusetrace.frontend.primitives.strided import Layout, StridedTree
+from fusetrace.ir.dtypes import dtype_of
 
 _SCALARS = (bool, int, float, complex, np.generic)
 

@@ -10,8 +10,8 @@ from jax.extend import core
 from fusetrace import compat
 from fusetrace.compat import Jaxpr
 from fusetrace.frontend.options import Options
-from fusetrace.frontend.recursion import deeper_stack
 from fusetrace.frontend.primitives.residuals import recompute_cheap_values
+from fusetrace.frontend.recursion import deeper_stack
 
 
 class _CallPrimitive(core.Primitive):

@@ -10,9 +10,9 @@ import jax
 from fusetrace import compat
 from fusetrace.compat import Jaxpr
 from fusetrace.frontend.options import Options
+from fusetrace.frontend.primitives.strided import strided_p
 from fusetrace.frontend.repro import expressions, helpers
 from fusetrace.frontend.repro.equations import Writer
-from fusetrace.frontend.primitives.strided import strided_p
 from fusetrace.ir.target import Target, constructor_text
 from fusetrace.tracer.avals import is_key, physical_shape
 from fusetrace.version import __version__

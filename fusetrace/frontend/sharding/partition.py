@@ -22,12 +22,12 @@ from fusetrace.frontend.compilation.compiler import (
 )
 from fusetrace.frontend.compilation.failures import execute_or_blame, failures_as_compile_errors, report_failure
 from fusetrace.frontend.options import Options
-from fusetrace.passes.sharding.localise import localise
-from fusetrace.passes.sharding.movement import DEVICE_AXIS
-from fusetrace.passes.sharding.splits import WHOLE, splits_of
 from fusetrace.ir.nodes import Concat, Constant, Graph, Input, Pad, View
 from fusetrace.ir.pairs import complex_positions, is_complex
 from fusetrace.ir.target import Target
+from fusetrace.passes.sharding.localise import localise
+from fusetrace.passes.sharding.movement import DEVICE_AXIS
+from fusetrace.passes.sharding.splits import WHOLE, splits_of
 from fusetrace.tracer.avals import as_logical
 
 # XLA turns an exception from its callback into text. These are the originals.

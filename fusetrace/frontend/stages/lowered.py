@@ -14,11 +14,10 @@ from jax.interpreters import partial_eval
 
 from fusetrace import compat
 from fusetrace.compat import Jaxpr
+from fusetrace.display.explain import explain
 from fusetrace.display.notebook import register_formatters
 from fusetrace.display.report import Compilation, summary, write_report
 from fusetrace.errors import CompileError, ScheduleError
-from fusetrace.frontend.stages.aot import LoweredInJax
-from fusetrace.frontend.primitives.call import call_p
 from fusetrace.frontend.compilation.compiler import (
     Stages,
     compile_graph,
@@ -31,16 +30,17 @@ from fusetrace.frontend.compilation.compiler import (
 from fusetrace.frontend.compilation.failures import failures_as_compile_errors
 from fusetrace.frontend.compilation.limits import exceeded_limit, has_symbolic_shapes
 from fusetrace.frontend.options import Options
+from fusetrace.frontend.primitives.call import call_p
 from fusetrace.frontend.recursion import deeper_stack
 from fusetrace.frontend.repro import repro_script
+from fusetrace.frontend.stages.aot import LoweredInJax
 from fusetrace.frontend.stages.resuming import refusal_behind, resumed
 from fusetrace.ir.nodes import Call, Graph
-from fusetrace.ir.target import Target
-from fusetrace.display.explain import explain
-from fusetrace.pipeline import Pipeline
 from fusetrace.ir.plan import Kernel, Launch
-from fusetrace.passes.schedule import Schedule
+from fusetrace.ir.schedule import Schedule
+from fusetrace.ir.target import Target
 from fusetrace.passes.schedule.edit import reschedule
+from fusetrace.pipeline import Pipeline
 
 register_formatters()
 

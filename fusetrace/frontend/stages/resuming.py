@@ -6,12 +6,12 @@ from typing import Any
 
 from fusetrace.errors import ScheduleError
 from fusetrace.ir.nodes import Call, Graph, all_nodes, with_calls
+from fusetrace.ir.plan import Plan
 from fusetrace.ir.program import Program
 from fusetrace.ir.target import Target
 from fusetrace.ir.verifier import VerificationError
-from fusetrace.pipeline import Pipeline, pipeline_for_bodies
-from fusetrace.ir.plan import Plan
 from fusetrace.passes.manager import TRACE, Pass
+from fusetrace.pipeline import Pipeline, pipeline_for_bodies
 from fusetrace.tracer.rebind import Rebind
 
 

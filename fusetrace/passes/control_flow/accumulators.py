@@ -80,7 +80,7 @@ def _accumulators(body: Graph) -> list[_Accumulator]:
         chain = [next(operand for operand in update.operands if operand != position)]
         while isinstance(step := body[chain[-1]], View) or _is_float_cast(body, step):
             chain.append(step.operands[0])
-        is_sum = isinstance(step, Contract) or (isinstance(step, Reduce) and step.reducer.name == "add")
+        is_sum = isinstance(step, Contract) or (isinstance(step, Reduce) and step.reducer.is_sum)
         if is_sum and all(len(users[each]) == 1 and each not in body.outputs for each in chain):
             found.append(_Accumulator(position, chain[-1], tuple(reversed(chain[:-1]))))
     # A narrow product that is widened to be accumulated would lose that precision, if it were rounded after the sum.

@@ -46,7 +46,7 @@ def as_selects(builder: Builder, branch: Branch, target: Target) -> list[int] | 
     return chosen
 
 
-def narrowed_branch(builder: Builder, branch: Branch) -> list[int]:
+def narrowed_branch(builder: Builder, branch: Branch, target: Target) -> list[int]:
     """Its results. One that every body only hands back is that operand itself."""
     index, *arguments = branch.operands
     first = branch.bodies[0]
@@ -57,7 +57,7 @@ def narrowed_branch(builder: Builder, branch: Branch) -> list[int]:
     }
     made = [position for position in range(len(first.outputs)) if position not in handed_back]
     bodies = [replace(body, outputs=tuple(body.outputs[position] for position in made)) for body in branch.bodies]
-    bodies, inputs = with_cheap_operands_inside(builder, bodies, [dict(enumerate(arguments))] * len(bodies))
+    bodies, inputs = with_cheap_operands_inside(builder, bodies, [dict(enumerate(arguments))] * len(bodies), target)
     cast = builder[index]
     if len(bodies) == 2 and isinstance(cast, Map) and cast.op == "convert" and builder[cast.operands[0]].dtype == BOOL:
         index = cast.operands[0]

@@ -5,7 +5,8 @@ from dataclasses import replace
 
 from fusetrace.ir.builder import Builder
 from fusetrace.ir.nodes import Call, Constant, Graph, Input, Loop, Map, Scatter, Uninitialised, upstream
-from fusetrace.passes.simplify import Simplifier, without_dead_nodes
+from fusetrace.passes.simplify import Simplifier
+from fusetrace.passes.simplify.rewriting import without_dead_nodes
 
 
 def without_needless_carries(loop: Loop, wanted: Collection[int]) -> tuple[Loop, dict[int, int]]:

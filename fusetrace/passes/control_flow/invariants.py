@@ -7,6 +7,7 @@ from fusetrace.ir.builder import Builder
 from fusetrace.ir.index import flatten
 from fusetrace.ir.nodes import (
     Call,
+    Concat,
     Constant,
     Contract,
     ControlFlow,
@@ -23,16 +24,17 @@ from fusetrace.ir.nodes import (
     upstream,
 )
 from fusetrace.ir.ops import OPS
+from fusetrace.ir.target import Target
 from fusetrace.passes.min_cut import cheapest_cut
-from fusetrace.passes.simplify import Simplifier, without_dead_nodes
+from fusetrace.passes.recomputation import Wait, budget
+from fusetrace.passes.simplify import Simplifier
+from fusetrace.passes.simplify.rewriting import without_dead_nodes
 
-_CHEAP_INSTRUCTIONS = 8
-"""The dearest op that is computed again in each trip, where that saves reading its result."""
 _DEEPEST = 12
 """How many ops back from an operand to look for smaller values."""
 
 
-def place_invariants(outer: Builder, loop: Loop) -> Loop:
+def place_invariants(outer: Builder, loop: Loop, target: Target) -> Loop:
     """Everything invariant first rises out of the body. Then whatever is cheaper to compute than to read sinks in."""
     body, carries = loop.body, range(loop.carry_count)
     risen = {position: operand for position, operand in enumerate(loop.operands) if position not in carries}
@@ -40,7 +42,7 @@ def place_invariants(outer: Builder, loop: Loop) -> Loop:
         if _may_rise(node, loop) and all(operand in risen for operand in node.operands):
             risen[node_id] = outer.add(replace(node, operands=tuple(risen[each] for each in node.operands)))
     written_inside = {risen[node_id] for node_id in risen if not isinstance(body[node_id], Input)}
-    (body,), invariants = with_cheap_operands_inside(outer, [body], [risen], written_inside)
+    (body,), invariants = with_cheap_operands_inside(outer, [body], [risen], target, written_inside)
     return replace(loop, operands=(*loop.operands[: loop.carry_count], *invariants), bodies=(body,))
 
 
@@ -53,7 +55,11 @@ def _may_rise(node: Node, loop: Loop) -> bool:
 
 
 def with_cheap_operands_inside(
-    outer: Builder, bodies: Sequence[Graph], outside: Sequence[Mapping[int, int]], written_inside: Collection[int] = ()
+    outer: Builder,
+    bodies: Sequence[Graph],
+    outside: Sequence[Mapping[int, int]],
+    target: Target,
+    written_inside: Collection[int] = (),
 ) -> tuple[list[Graph], list[int]]:
     """The bodies, reading as few bytes from outside as they can, and the outer nodes that are now their inputs.
 
@@ -67,7 +73,7 @@ def with_cheap_operands_inside(
             needed.update(known[each] for each in node.operands if each in known and node_id not in known)
             if node_id not in known and _is_library_call(node):
                 for_library.update(known[each] for each in _behind_slices(body, node.operands) if each in known)
-    inputs = sorted(_smallest_inputs(outer, needed, for_library, written_inside))
+    inputs = sorted(_smallest_inputs(outer, needed, for_library, written_inside, target))
     sunk = upstream(outer.nodes, needed, set(inputs))
     return [_rebuilt(outer, body, known, inputs, sunk) for body, known in zip(bodies, outside, strict=True)], inputs
 
@@ -86,7 +92,7 @@ def _behind_slices(body: Graph, node_ids: Iterable[int]) -> list[int]:
 
 
 def _smallest_inputs(
-    outer: Builder, needed: set[int], for_library: set[int], written_inside: Collection[int]
+    outer: Builder, needed: set[int], for_library: set[int], written_inside: Collection[int], target: Target
 ) -> set[int]:
     """A library call needs its operand in memory, so only views of that sink, unless it was inside to begin with."""
     operands: dict[int, tuple[int, ...]] = {}
@@ -104,14 +110,16 @@ def _smallest_inputs(
         if not is_free:
             prices[node_id] = node.nbytes
         is_stored_anyway = node_id in for_library and node_id not in written_inside
-        if is_free or (_is_cheap(node) and depth < _DEEPEST and not is_stored_anyway):
+        if is_free or (_is_cheap(node, target) and depth < _DEEPEST and not is_stored_anyway):
             operands[node_id] = node.operands
             pending += [(operand, depth + 1) for operand in node.operands]
     return cheapest_cut(operands, prices, needed)
 
 
-def _is_cheap(node: Node) -> bool:
-    return isinstance(node, View | Pad) or (isinstance(node, Map) and OPS[node.op].cost <= _CHEAP_INSTRUCTIONS)
+def _is_cheap(node: Node, target: Target) -> bool:
+    if isinstance(node, Map):
+        return OPS[node.op].cost <= budget(Wait.OUTSIDE_A_LOOP, target)
+    return isinstance(node, View | Pad | Concat)
 
 
 def _keeps_runs(outer: Builder, view: View) -> bool:

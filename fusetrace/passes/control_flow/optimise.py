@@ -58,7 +58,7 @@ def _add_tidy_loop(builder: Builder, loop: Loop, wanted: Collection[int], target
         return dict(enumerate(loop.operands))
     if loop.trips == 1:
         return dict(enumerate(builder.splice(loop.body, loop.operands)))
-    loop = place_invariants(builder, loop)
+    loop = place_invariants(builder, loop, target)
     if loop.trips is None and (trips := counted_trips(builder, loop)) is not None:
         return _add_loop(builder, replace(loop, trips=trips), wanted, target)
     if loop.trips is None and (courses := possible_courses(builder, loop)):
@@ -95,5 +95,5 @@ def _add_branch(builder: Builder, branch: Branch, wanted: Collection[int], targe
     else:
         branch = replace(branch, bodies=tuple(_optimised(body, target) for body in bodies))
         results = as_selects(builder, branch, target)
-        results = narrowed_branch(builder, branch) if results is None else results
+        results = narrowed_branch(builder, branch, target) if results is None else results
     return dict(zip(positions, results, strict=True))

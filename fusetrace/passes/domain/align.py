@@ -28,7 +28,7 @@ from fusetrace.ir.nodes import (
 )
 from fusetrace.ir.program import Rejected
 from fusetrace.passes.domain.axes import Axes, Coordinates
-from fusetrace.passes.domain.reads import around, at_point, branches, composed, peeled_points
+from fusetrace.passes.domain.reads import around, at_point, branches, composed, unrolled_points
 from fusetrace.passes.simplify.shapes import varying_axes
 
 _SHORT_AXIS = 5
@@ -41,22 +41,22 @@ _MOST_COPIES = 64
 
 
 @dataclass(frozen=True)
-class Loop:
+class Nest:
     """The coordinates that an output or a reduction runs over, where the guards hold."""
 
     at: Coordinates
     guards: tuple[Guard, ...]
 
-    def at_point(self, point: dict[Var, Index]) -> "Loop":
-        return Loop(at_point(self.at, point), open_guards(guard.substitute(point) for guard in self.guards))
+    def at_point(self, point: dict[Var, Index]) -> "Nest":
+        return Nest(at_point(self.at, point), open_guards(guard.substitute(point) for guard in self.guards))
 
 
 @dataclass(frozen=True)
 class Alignment:
     axes: tuple[Var, ...]
-    peeled: frozenset[Var]
-    outputs: tuple[Loop, ...]
-    reductions: Mapping[int, Loop]
+    unrolled: frozenset[Var]
+    outputs: tuple[Nest, ...]
+    reductions: Mapping[int, Nest]
     """By node id; the coordinates are those of the reduced axes."""
 
 
@@ -118,13 +118,13 @@ class _Aligner:
                 return Rejected(f"one value would be computed at {len(copies)} different places")
             for at in copies:
                 self._pull(node_id, self.axes.resolve_all(at))
-        self._peel_short_transposed_axes()
-        self._peel_packed_axes()
+        self._unroll_short_transposed_axes()
+        self._unroll_packed_axes()
         if not self.axes.gather_into_one_nest():
             return Rejected("its loops have shapes that do not fit into each other")
         return Alignment(
-            tuple(var for var in self.axes.scopes if var not in self.axes.peeled),
-            frozenset(self.axes.peeled),
+            tuple(var for var in self.axes.scopes if var not in self.axes.unrolled),
+            frozenset(self.axes.unrolled),
             tuple(self._loop(scope) for scope in range(len(self.body.outputs))),
             {
                 node_id: self._loop(self.reduction_scopes[first])
@@ -133,7 +133,7 @@ class _Aligner:
             },
         )
 
-    def _peel_short_transposed_axes(self) -> None:
+    def _unroll_short_transposed_axes(self) -> None:
         """An axis such as an image's colours, innermost in one large array but not in all, goes within the thread."""
         if any(isinstance(node, Fold | Scatter) for node in self.body.nodes):
             return
@@ -144,9 +144,9 @@ class _Aligner:
         for var in list(self.axes.scopes) if len(self.axes.scopes) > 1 else ():
             strides = {address.stride(var) for address in large}
             if len(strides) > 1 and strides & {1, -1}:
-                self.axes.peel_if_short(var)
+                self.axes.unroll_if_short(var)
 
-    def _peel_packed_axes(self) -> None:
+    def _unroll_packed_axes(self) -> None:
         """A short summed axis that a product's largest array lacks, as with weights packed into words, likewise."""
         scopes = {scope for each, scope in self.reduction_scopes.items() if _is_product(self.body, self.body[each])}
         if not scopes or not self.loads:
@@ -155,21 +155,21 @@ class _Aligner:
         used = flatten(self.axes.resolve_all(at), shape).variables
         for var, own in list(self.axes.scopes.items()):
             if var.extent <= _MOST_ROWS and own <= scopes and var not in used:
-                self.axes.peel((of(var),), most_terms=_MOST_PRODUCTS)
+                self.axes.unroll((of(var),), most_terms=_MOST_PRODUCTS)
 
     def _new_scope(self, shape: Shape) -> int:
         scope = len(self.loops)
         self.loops.append(tuple(self.axes.fresh(extent, [scope]) for extent in shape))
         return scope
 
-    def _loop(self, scope: int) -> Loop:
+    def _loop(self, scope: int) -> Nest:
         limits = (guard for guard, scopes in self.axes.limits if scope in scopes)
         guards = open_guards(replace(guard, index=self.axes.resolve(guard.index)) for guard in limits)
-        return Loop(self.axes.resolve_all(self.loops[scope]), guards)
+        return Nest(self.axes.resolve_all(self.loops[scope]), guards)
 
     def _meet(self, wanted: list[Coordinates]) -> list[Coordinates]:
         copies = list(dict.fromkeys(map(self.axes.resolve_all, wanted)))
-        if len(copies) == 1:
+        if len(copies) == 1 or self.axes.share_a_scope(copies):
             return copies
         for number, at in enumerate(copies):
             for earlier in dict.fromkeys(copies[:1] + copies[max(number - 2, 0) : number]):
@@ -210,10 +210,10 @@ class _Aligner:
                 self._pull_reduction(node_id, node, at)
 
     def _pull_branches(self, node: Pad | Concat, at: Coordinates) -> None:
-        self.axes.peel_for([guard for guards, _, _ in branches(self.body, node, at) for guard in guards])
+        self.axes.unroll_for([guard for guards, _, _ in branches(self.body, node, at) for guard in guards])
         at = self.axes.resolve_all(at)
         deciding = [guard.index for guards, _, _ in branches(self.body, node, at) for guard in open_guards(guards)]
-        for point in peeled_points(self.axes.peeled, deciding):
+        for point in unrolled_points(self.axes.unrolled, deciding):
             for _, operand, inside in branches(self.body, node, at_point(at, point)):
                 self._want(operand, inside)
 
@@ -237,9 +237,9 @@ class _Aligner:
             shape = self.body[node.operands[0]].shape
             self.reduction_scopes[node_id] = self._new_scope(tuple(shape[axis] for axis in node.axes))
             if all(shape[axis] <= _SHORT_AXIS for axis in node.axes) and not isinstance(node, Partial):
-                self.axes.peel(self.loops[-1])
+                self.axes.unroll(self.loops[-1])
         for axis in self._few_rows(node):
-            self.axes.peel((at[axis],))
+            self.axes.unroll((at[axis],))
         at = self.axes.resolve_all(at)
         scope = self.reduction_scopes[node_id]
         self.axes.enter(scope, at)

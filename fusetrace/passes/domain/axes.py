@@ -12,9 +12,9 @@ from fusetrace.ir.index import ZERO, Guard, Index, Var, flatten, of, unflatten
 
 Coordinates = tuple[Index, ...]
 
-_MOST_PEELED = 8
+_MOST_UNROLLED = 8
 """The largest axis that is written out point by point to decide a guard."""
-_MOST_PEELED_POINTS = 16
+_MOST_UNROLLED_POINTS = 16
 _LONGEST_SHORT = 4
 _WIDE_PART = 32
 _MOST_TERMS = 27
@@ -26,7 +26,7 @@ class Axes:
     def __init__(self) -> None:
         self.scopes: dict[Var, set[int]] = {}
         """The axes that still exist, with the scopes that loop over each."""
-        self.peeled: set[Var] = set()
+        self.unrolled: set[Var] = set()
         """Small axes that get no loop: their values are computed once for each point."""
         self.limits: list[tuple[Guard, set[int]]] = []
         """Guards that keep scopes within their own extent, where they borrow longer axes."""
@@ -43,15 +43,16 @@ class Axes:
 
     def resolve(self, index: Index) -> Index:
         """The index in terms of the axes that still exist."""
-        stale = [var for var in index.variables if var in self._replaced]
-        for var in stale:
+        if self._replaced.keys().isdisjoint(index.variables):
+            return index
+        for var in index.variables & self._replaced.keys():
             # Remembered, since a long kernel replaces one axis by the next hundreds of times.
             while not self._replaced.keys().isdisjoint(self._replaced[var].variables):
                 self._replaced[var] = self._replaced[var].substitute(self._replaced)
-        return index.substitute(self._replaced) if stale else index
+        return index.substitute(self._replaced)
 
     def resolve_all(self, coordinates: Iterable[Index]) -> Coordinates:
-        return tuple(map(self.resolve, coordinates))
+        return tuple([self.resolve(index) for index in coordinates])
 
     def enter(self, scope: int, coordinates: Coordinates) -> None:
         for index in self.resolve_all(coordinates):
@@ -61,9 +62,9 @@ class Axes:
     def split(self, var: Var, inner: int) -> None:
         scopes = self.scopes.pop(var)
         self._replaced[var] = self.fresh(var.extent // inner, scopes) * inner + self.fresh(inner, scopes)
-        if var in self.peeled:
-            self.peeled.remove(var)
-            self.peeled.update(self._replaced[var].variables)
+        if var in self.unrolled:
+            self.unrolled.remove(var)
+            self.unrolled.update(self._replaced[var].variables)
 
     def reverse(self, var: Var) -> None:
         self._replace(var, var.high - self.fresh(var.extent, self.scopes[var]))
@@ -73,9 +74,9 @@ class Axes:
         self._replaced[var] = index
         for other in index.variables:
             self.scopes[other] |= scopes
-        if var in self.peeled:
-            self.peeled.remove(var)
-            self.peeled.update(index.variables)
+        if var in self.unrolled:
+            self.unrolled.remove(var)
+            self.unrolled.update(index.variables)
 
     def _split_at(self, var: Var, factor: int, boundary: int) -> bool:
         """Split `factor * var` into the digits below `boundary` and those above, if it has both."""
@@ -103,10 +104,15 @@ class Axes:
                     return True
         return False
 
+    def share_a_scope(self, coordinates: Iterable[Coordinates]) -> bool:
+        """Whether one loop runs over all their axes, so that no two of those can be identified."""
+        axes = {var for at in coordinates for index in at for var in index.variables if var in self.scopes}
+        return not axes or bool(set.intersection(*(self.scopes[var] for var in axes)))
+
     def identify(self, first: Coordinates, second: Coordinates) -> None:
         """Make two ways of reaching one node the same, up to constant offsets, as far as possible."""
         for left, right in zip(first, second, strict=True):
-            while self._match_digits(self.resolve(left), self.resolve(right)):
+            while left.terms != right.terms and self._match_digits(self.resolve(left), self.resolve(right)):
                 pass
 
     def _match_digits(self, left: Index, right: Index) -> bool:
@@ -132,7 +138,7 @@ class Axes:
     def _match_within(self, longer: Index, shorter: Index) -> bool:
         """Let an axis run along most of a longer one, under a guard, as where a result is padded."""
         match longer.terms, shorter.terms:
-            case ((Var() as var, 1),), ((Var() as other, 1),) if {var, other} <= self.scopes.keys() - self.peeled:
+            case ((Var() as var, 1),), ((Var() as other, 1),) if {var, other} <= self.scopes.keys() - self.unrolled:
                 start = shorter.constant - longer.constant
                 fits = 0 <= start <= var.extent - other.extent and var.extent > other.extent
                 if fits and other.extent >= _LEAST_FILL * var.extent and not self.scopes[var] & self.scopes[other]:
@@ -141,7 +147,7 @@ class Axes:
                     return True
         return False
 
-    def peel_for(self, guards: Sequence[Guard]) -> None:
+    def unroll_for(self, guards: Sequence[Guard]) -> None:
         """Where the guards cut an axis into a few equal parts, peel those, so that each knows its side."""
         for guard in self._open(guards):
             edges = [edge - guard.index.constant for edge in (guard.start, guard.stop)]
@@ -149,23 +155,23 @@ class Axes:
             if isinstance(var, Var) and factor > 0:
                 step = math.gcd(factor * var.extent, *edges)
                 # Many narrow parts would leave neighbouring threads far apart in memory.
-                if factor * var.extent <= (_MOST_PEELED if step >= _WIDE_PART else _LONGEST_SHORT) * step:
+                if factor * var.extent <= (_MOST_UNROLLED if step >= _WIDE_PART else _LONGEST_SHORT) * step:
                     self._split_at(var, factor, step)
         for guard in self._open(guards):
             deciding = guard.index.variables
-            fits = _volume(deciding) <= _MOST_PEELED and _volume(self.peeled | deciding) <= _MOST_PEELED_POINTS
+            fits = _volume(deciding) <= _MOST_UNROLLED and _volume(self.unrolled | deciding) <= _MOST_UNROLLED_POINTS
             if fits and deciding <= self.scopes.keys():
-                self.peeled |= deciding
+                self.unrolled |= deciding
 
-    def peel(self, coordinates: Coordinates, most_terms: int = _MOST_TERMS) -> None:
+    def unroll(self, coordinates: Coordinates, most_terms: int = _MOST_TERMS) -> None:
         """Peel the axes of these coordinates, unless too many points are peeled already."""
         axes = {var for index in coordinates for var in self.resolve(index).variables if var in self.scopes}
-        if _volume(self.peeled | axes) <= most_terms:
-            self.peeled |= axes
+        if _volume(self.unrolled | axes) <= most_terms:
+            self.unrolled |= axes
 
-    def peel_if_short(self, var: Var) -> None:
-        if var in self.scopes and _volume(self.peeled | {var}) <= _LONGEST_SHORT:
-            self.peeled.add(var)
+    def unroll_if_short(self, var: Var) -> None:
+        if var in self.scopes and _volume(self.unrolled | {var}) <= _LONGEST_SHORT:
+            self.unrolled.add(var)
 
     def _open(self, guards: Sequence[Guard]) -> list[Guard]:
         resolved = (Guard(self.straighten(guard.index), guard.start, guard.stop) for guard in guards)
@@ -175,12 +181,12 @@ class Axes:
         """Map every axis onto those of the largest scope. False if some scope does not fit in it."""
         members: dict[int, list[Var]] = {}
         for var, scopes in self.scopes.items():
-            for scope in scopes if var not in self.peeled else ():
+            for scope in scopes if var not in self.unrolled else ():
                 members.setdefault(scope, []).append(var)
         nest = max(members.values(), key=_volume, default=[])
         strays: dict[frozenset[int], list[Var]] = {}
         for var, scopes in self.scopes.items():
-            if var not in nest and var not in self.peeled:
+            if var not in nest and var not in self.unrolled:
                 strays.setdefault(frozenset(scopes), []).append(var)
         return all(self._borrow(group, nest) for group in strays.values())
 

@@ -28,25 +28,25 @@ from fusetrace.ir.nodes import (
 )
 from fusetrace.ir.program import Rejected
 from fusetrace.ir.section import (
-    Apply,
     Buffer,
     Coordinate,
     Indexed,
     Inside,
     Literal,
     Load,
+    MapValue,
     Position,
-    Prefix,
+    ReduceValue,
+    ScanValue,
+    ScatterStore,
     Section,
     Store,
     StoreParts,
-    Total,
-    Update,
     Value,
 )
-from fusetrace.passes.domain.align import Alignment, Loop, loop_shape, written_part
+from fusetrace.passes.domain.align import Alignment, Nest, loop_shape, written_part
 from fusetrace.passes.domain.axes import Coordinates
-from fusetrace.passes.domain.reads import around, branches, composed, peeled_points
+from fusetrace.passes.domain.reads import around, branches, composed, unrolled_points
 
 _MOST_VALUES = 4000
 
@@ -82,7 +82,7 @@ class _Expander:
         buffers = []
         for number, (output, loop) in enumerate(zip(self.body.outputs, self.alignment.outputs, strict=True)):
             buffers.append(Buffer(f"out{number}", self.body[output].dtype, self.body[output].size))
-            for point in peeled_points(self.alignment.peeled, loop.at):
+            for point in unrolled_points(self.alignment.unrolled, loop.at):
                 self._drive(output, self._store(output, buffers[-1], loop.at_point(point)))
         return Section(self.alignment.axes, self.inputs, tuple(buffers), tuple(self.values))
 
@@ -140,7 +140,7 @@ class _Expander:
             case Map():
                 operands = yield from self._each(node.operands, at)
                 return self._add(
-                    Apply(dtype=node.dtype, operands=operands, op=node.op, attrs=node.attrs, source=node.source)
+                    MapValue(dtype=node.dtype, operands=operands, op=node.op, attrs=node.attrs, source=node.source)
                 )
             case View():
                 return (yield node.operands[0], composed(node, node.shape, at))
@@ -172,7 +172,7 @@ class _Expander:
             return inside
         condition = self._add(Inside(dtype=BOOL, guards=open_guards(guards)))
         operands = (condition, inside, outside)
-        return self._add(Apply(dtype=self.values[inside].dtype, operands=operands, op="select", source=self.source))
+        return self._add(MapValue(dtype=self.values[inside].dtype, operands=operands, op="select", source=self.source))
 
     def _own_axes(self, at: Coordinates) -> tuple[Var, ...]:
         return tuple(var for var in self.alignment.axes if any(var in index.variables for index in at))
@@ -184,13 +184,13 @@ class _Expander:
         if not used.isdisjoint(axes):
             raise _DoesNotFit("a reduction or scan is read along the very axes that it folds")
 
-    def _total(self, node: Fold, loop: Loop | None, at: Coordinates) -> _Steps:
+    def _total(self, node: Fold, loop: Nest | None, at: Coordinates) -> _Steps:
         if loop is None:
             raise _DoesNotFit("a reduction is read only through padding")
         axes = self._own_axes(loop.at)
         self._require_apart(at, axes)
         elements: tuple[int, ...] = ()
-        for point in peeled_points(self.alignment.peeled, loop.at):
+        for point in unrolled_points(self.alignment.unrolled, loop.at):
             term = loop.at_point(point)
             more = yield from self._each(node.operands, around(at, term.at, node.axes))
             if masks := [guard for guard in term.guards if guard.index.variables & set(axes) or guard.never]:
@@ -200,7 +200,7 @@ class _Expander:
         if not axes:
             return elements[node.result]
         return self._add(
-            Total(
+            ReduceValue(
                 dtype=node.dtype, operands=elements, reducer=node.reducer, axes=axes, result=node.result,
                 source=node.source,
             )
@@ -215,7 +215,7 @@ class _Expander:
         self._require_apart(at[:axis] + at[axis + 1 :], axes)
         operands = yield from self._each(node.operands, at)
         return self._add(
-            Prefix(
+            ScanValue(
                 dtype=node.dtype, operands=operands, reducer=node.reducer, axes=axes, result=node.result,
                 source=node.source,
             )
@@ -223,7 +223,7 @@ class _Expander:
 
     def _combine(self, reducer: Reducer, left: Sequence[int], right: Sequence[int]) -> tuple[int, ...]:
         term = self.values[right[0]]
-        if isinstance(term, Apply) and term.op == "product" and term.dtype.is_float:
+        if isinstance(term, MapValue) and term.op == "product" and term.dtype.is_float:
             return (self._add(replace(term, op="fma", operands=(*term.operands, left[0]))),)
         ids = [*left, *right]
         for node in reducer.body.nodes[len(ids) :]:
@@ -231,10 +231,10 @@ class _Expander:
                 ids.append(self._add(Literal(dtype=node.dtype, bits=node.bits)))
             elif isinstance(node, Map):
                 operands = tuple(ids[operand] for operand in node.operands)
-                ids.append(self._add(Apply(dtype=node.dtype, operands=operands, op=node.op, attrs=node.attrs)))
+                ids.append(self._add(MapValue(dtype=node.dtype, operands=operands, op=node.op, attrs=node.attrs)))
         return tuple(ids[output] for output in reducer.body.outputs)
 
-    def _store(self, output: int, buffer: Buffer, loop: Loop) -> _Steps:
+    def _store(self, output: int, buffer: Buffer, loop: Nest) -> _Steps:
         node = self.body[output]
         shape = loop_shape(self.body, node)
         common: dict[str, Any] = {
@@ -245,7 +245,9 @@ class _Expander:
             operands = yield from self._each(node.operands[1:3], loop.at)
             positions: list[Index] = yield from self._positions(node.operands[3:], node.limits, loop.at)
             address = flatten(composed(node, shape, loop.at, positions), node.shape)
-            self._add(Update(operands=operands, index=address, combiner=node.combiner, unique=node.unique, **common))
+            self._add(
+                ScatterStore(operands=operands, index=address, combiner=node.combiner, unique=node.unique, **common)
+            )
             return
         if isinstance(node, Concat) and (part := written_part(self.body, node)):
             at = [index + part[1] * (axis == node.axis) for axis, index in enumerate(loop.at)]
@@ -253,7 +255,7 @@ class _Expander:
             return
         value = yield output, loop.at
         common |= {"operands": (value,), "index": flatten(loop.at, shape)}
-        is_total = isinstance(self.values[value], Total)
+        is_total = isinstance(self.values[value], ReduceValue)
         if isinstance(node, Partial):
             if not is_total:
                 raise _DoesNotFit("a partial reduction has nothing left to share out")

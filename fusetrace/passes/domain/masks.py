@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from fusetrace.ir.index import Guard, Index, Var, constant, open_guards
-from fusetrace.ir.section import Apply, Coordinate, Literal, Load, Section, Value
+from fusetrace.ir.section import Coordinate, Literal, Load, MapValue, Section, Value
 
 _SHORTEST_ROW_BYTES = 512
 """Memory is fetched in whole sectors, so in shorter rows too little would be skipped."""
@@ -19,10 +19,10 @@ def guard_masked_loads(section: Section) -> Section:
         value, guards = values[value_id], needed.get(value_id, ())
         if isinstance(value, Load) and (useful := _useful(guards, value, section.axes)):
             values[value_id] = replace(value, guards=open_guards([*value.guards, *useful]))
-        is_select = isinstance(value, Apply) and value.op == "select"
+        is_select = isinstance(value, MapValue) and value.op == "select"
         for place, operand in enumerate(value.operands):
             # Only elementwise ops use their operands at the same point.
-            own = guards if isinstance(value, Apply) else ()
+            own = guards if isinstance(value, MapValue) else ()
             own += _implied(values, value.operands[0], holds=place == 1) if is_select and place else ()
             needed[operand] = tuple(guard for guard in needed.get(operand, own) if guard in own)
     return replace(section, values=tuple(values))
@@ -41,7 +41,7 @@ def _implied(values: list[Value], condition: int, *, holds: bool) -> tuple[Guard
     guards, pending = [], [(condition, holds)]
     for value_id, wanted in pending:
         test = values[value_id]
-        if not isinstance(test, Apply):
+        if not isinstance(test, MapValue):
             continue
         if test.op in ("not", "and" if wanted else "or"):
             more = ((operand, wanted != (test.op == "not")) for operand in test.operands)

@@ -5,14 +5,14 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from fusetrace.ir.index import ZERO, Index, Var, of
-from fusetrace.ir.section import Access, Folded, Indexed, Prefix, Section, Store, Total, Value, substituted
+from fusetrace.ir.section import Access, FoldValue, Indexed, ReduceValue, ScanValue, Section, Store, Value, substituted
 
 
 def merge_axes(section: Section) -> Section:
     """Afterwards the axes are named a0, a1, ... from the outermost, and no two neighbours can be merged."""
     indices = {index for _, value in section.of_kind(Indexed) for index in _indices(value)}
-    loops = {value.axes for value in section.values if isinstance(value, Store | Folded)}
-    scans = {scan.axes for _, scan in section.of_kind(Prefix)}
+    loops = {value.axes for value in section.values if isinstance(value, Store | FoldValue)}
+    scans = {scan.axes for _, scan in section.of_kind(ScanValue)}
     runs: list[list[Var]] = []
     for axis in _memory_order(section):
         if runs and _can_merge(runs[-1][-1], axis, indices, loops, scans):
@@ -27,9 +27,9 @@ def merge_axes(section: Section) -> Section:
     def renamed(value: Value) -> Value:
         if isinstance(value, Indexed):
             value = substituted(value, values)
-        if isinstance(value, Store | Folded):
+        if isinstance(value, Store | FoldValue):
             axes = [merged[axis] for axis in value.axes if axis in merged]
-            if isinstance(value, Store | Total):
+            if isinstance(value, Store | ReduceValue):
                 axes.sort(key=list(merged.values()).index)
             value = replace(value, axes=tuple(axes))
         return value

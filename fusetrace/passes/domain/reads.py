@@ -1,5 +1,6 @@
 """Where a node reads its operands, given the coordinates at which it is wanted."""
 
+import functools
 import itertools
 from collections.abc import Collection, Iterator, Sequence
 
@@ -15,17 +16,23 @@ def composed(
     node: View | Pad | Gather | Scatter, shape: Shape, at: Coordinates, positions: Sequence[Index] = ()
 ) -> Coordinates:
     """The node's `index`, with `at` for the coordinates of `shape` and with its run-time positions."""
-    values = dict(zip(axis_vars(shape), at, strict=True))
-    if isinstance(node, Gather | Scatter):
-        values |= {position_var(number, limit): positions[number] for number, limit in enumerate(node.limits)}
-    return tuple(index.substitute(values) for index in node.index)
+    limits = node.limits if isinstance(node, Gather | Scatter) else ()
+    variables = (*axis_vars(shape), *(position_var(number, limit) for number, limit in enumerate(limits)))
+    return _substituted(node.index, variables, (*at, *positions))
+
+
+@functools.lru_cache(maxsize=4096)
+def _substituted(indices: Coordinates, variables: tuple[Var, ...], values: Coordinates) -> Coordinates:
+    """The segmenter asks about many overlapping subgraphs, so the same substitutions come up again and again."""
+    substitution = dict(zip(variables, values, strict=True))
+    return tuple(index.substitute(substitution) for index in indices)
 
 
 def branches(graph: Graph, node: Pad | Concat, at: Coordinates) -> list[Branch]:
     """The alternatives that can be reached, in the order in which they are tried. The last is the default."""
     if isinstance(node, Pad):
-        values = dict(zip(axis_vars(node.shape), at, strict=True))
-        guards = tuple(guard.substitute(values) for guard in node.guards)
+        tested = _substituted(tuple(guard.index for guard in node.guards), axis_vars(node.shape), at)
+        guards = tuple(Guard(index, guard.start, guard.stop) for index, guard in zip(tested, node.guards, strict=True))
         options = [(guards, node.operands[0], composed(node, node.shape, at)), ((), node.operands[1], at)]
     else:
         options, start = [], 0
@@ -43,9 +50,9 @@ def branches(graph: Graph, node: Pad | Concat, at: Coordinates) -> list[Branch]:
     return reachable or options[-1:]
 
 
-def peeled_points(peeled: Collection[Var], at: Sequence[Index]) -> Iterator[dict[Var, Index]]:
+def unrolled_points(unrolled: Collection[Var], at: Sequence[Index]) -> Iterator[dict[Var, Index]]:
     """Every assignment to the peeled axes that the coordinates use."""
-    used = sorted({var for index in at for var in index.variables if var in peeled}, key=str)
+    used = sorted({var for index in at for var in index.variables if var in unrolled}, key=str)
     for point in itertools.product(*(range(var.extent) for var in used)):
         yield {var: constant(value) for var, value in zip(used, point, strict=True)}
 

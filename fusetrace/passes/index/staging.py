@@ -1,35 +1,20 @@
 """Tiles in shared memory, through which an access is copied in its own order and used in the threads' order."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
+from fusetrace.ir.addressed import StagedCopy
+from fusetrace.ir.analyses import VECTOR_BITS
 from fusetrace.ir.index import ZERO, Guard, Index, Quotient, Var, of, open_guards, unflatten, variable, weighted_sum
-from fusetrace.ir.section import Access, Buffer, Store
-from fusetrace.passes.contiguity import VECTOR_BITS
-from fusetrace.passes.index.loops import Loops, axes_at, number_of
-from fusetrace.passes.index.vectorise import Window, find_windows
+from fusetrace.ir.loops import Loops, axes_at, number_of
 from fusetrace.ir.schedule import tile_side
+from fusetrace.ir.section import Access, Buffer, Store
+from fusetrace.passes.index.vectorise import vectorise
 
-THREAD = "thread"
 _BANK_BITS = 32
 
 
-@dataclass(frozen=True)
-class Tile:
-    """The block copies between `outside` and `inside`, which have the same lanes and chunks."""
-
-    is_store: bool
-    loops: tuple[Var, ...]
-    outside: Window
-    inside: Window
-    guards: tuple[Guard, ...]
-    """Which elements of `outside` exist."""
-
-    def __str__(self) -> str:
-        return f"{self.outside}\n  {'from' if self.is_store else 'to'} {self.inside}"
-
-
-def stage(access: Access, loops: Loops, name: str) -> tuple[Tile, Access]:
+def stage(access: Access, loops: Loops, name: str) -> tuple[StagedCopy, Access]:
     """The copy, and the access as the threads make it: to the tile, all of which is written."""
     tilings = loops.schedule.tilings
     order = sorted(range(len(tilings)), key=lambda number: -abs(access.index.stride(tilings[number].axes[-1]) or 1))
@@ -37,12 +22,12 @@ def stage(access: Access, loops: Loops, name: str) -> tuple[Tile, Access]:
     own = [number_of([loops.var(number, piece) for piece in ("rep", "thread", "lane")]) for number in order]
     corners = [loops.positions[number] - local for number, local in zip(order, own, strict=True)]
 
-    def copy(width: int) -> tuple[Tile, Access] | None:
+    def copy(width: int) -> tuple[StagedCopy, Access] | None:
         if math.prod(extents) % width:
             return None
         threads = loops.schedule.threads
-        rep, lane = Var("copy_rep", -(-math.prod(extents) // (width * threads))), Var("copy_lane", width)
-        number = (of(rep) * threads + variable(THREAD, threads)) * width + of(lane)
+        rep, element = Var("copy_rep", -(-math.prod(extents) // (width * threads))), Var("copy_element", width)
+        number = (of(rep) * threads + variable("thread", threads)) * width + of(element)
         local = unflatten(number, extents)
         positions = [corner + index for corner, index in zip(corners, local, strict=True)]
         in_tile = Guard(number, 0, math.prod(extents))
@@ -53,19 +38,20 @@ def stage(access: Access, loops: Loops, name: str) -> tuple[Tile, Access]:
             for each, position in zip(order, positions, strict=True)
             for axis, index in axes_at(tilings[each], position).items()
         }
-        layout = _Layout(extents, order, loops, access.dtype.bits, width)
+        layout = _TileLayout(extents, order, loops, access.dtype.bits, width)
         buffer = Buffer(name, access.dtype, layout.size, is_tile=True)
         outside = replace(access, index=access.index.substitute(values), guards=guards)
         inside = replace(access, buffer=buffer, index=layout.address(local), guards=open_guards([in_tile]))
-        windows = [find_windows({0: each}, {0: (lane,)})[0] for each in (outside, inside)]
+        vectors = [vectorise({0: each}, {0: (element,)})[0] for each in (outside, inside)]
         if any(
-            window.chunks != ((0, width),) or window.members[0][1] != of(lane) or window.realign for window in windows
+            vector.chunks != ((0, width),) or vector.members[0][1] != of(element) or vector.realign
+            for vector in vectors
         ):
             return None
         reps = (rep,) if rep.extent > 1 else ()
         within = open_guards(Guard(index, 0, extent) for index, extent in zip(own, extents, strict=True))
         used = replace(access, buffer=buffer, index=layout.address(tuple(own)), guards=within)
-        return Tile(isinstance(access, Store), reps, windows[0], windows[1], guards), used
+        return StagedCopy(isinstance(access, Store), reps, vectors[0], vectors[1], guards), used
 
     width = VECTOR_BITS // access.dtype.bits
     while (found := copy(width)) is None:
@@ -82,7 +68,7 @@ def _without_quotient(guard: Guard) -> Guard:
     return guard
 
 
-class _Layout:
+class _TileLayout:
     """Row-major in the access's order. A transposed tile is padded, so that its columns spread over the banks."""
 
     def __init__(self, extents: list[int], order: list[int], loops: Loops, bits: int, width: int) -> None:

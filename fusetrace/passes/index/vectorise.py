@@ -7,71 +7,39 @@ widest chunks to which `base` is provably aligned.
 
 import itertools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 
+from fusetrace.ir.addressed import VectorAccess
+from fusetrace.ir.analyses import VECTOR_BITS
 from fusetrace.ir.index import ZERO, Guard, Index, Var, constant, of, open_guards, weighted_sum
-from fusetrace.ir.section import Access, Buffer, Store, Update
-from fusetrace.passes.contiguity import VECTOR_BITS
+from fusetrace.ir.section import Access, ScatterStore, Store
 
 _LARGEST_GAP = 4
 """A load may skip elements, up to this stride."""
-_LARGEST_WINDOW_BITS = 1024
+_LARGEST_ACCESS_BITS = 1024
 
 
-@dataclass(frozen=True)
-class Window:
-    buffer: Buffer
-    base: Index
-    lanes: tuple[Var, ...]
-    """The loop variables that move within the window."""
-    members: tuple[tuple[int, Index], ...]
-    """Each access's value id, with its offset."""
-    chunks: tuple[tuple[int, int], ...]
-    """(offset, elements) of each instruction."""
-    guards: tuple[Guard, ...]
-    """These do not depend on the lanes. Where one fails, the window is not needed."""
-    is_exact: bool = True
-    """Where the guards hold, so do the members' own, and each chunk is within the buffer."""
-    realign: int = 0
-    """If not 0, `base` may be anywhere: the window is cut out of aligned chunks of this many elements."""
-
-    @property
-    def span(self) -> int:
-        return max(offset + width for offset, width in self.chunks)
-
-    @property
-    def width(self) -> int:
-        return max(width for _, width in self.chunks)
-
-    def __str__(self) -> str:
-        members = ", ".join(f"v{value_id} at +{offset}" for value_id, offset in self.members)
-        condition = f" if {' and '.join(map(str, self.guards))}" if self.guards else ""
-        size = f"{len(self.chunks)} x {self.width * self.buffer.dtype.bits / 8:g} bytes"
-        return f"{self.buffer.name}[{self.base}]{condition}: {size}{', realigned' if self.realign else ''}; {members}"
-
-
-def find_windows(accesses: dict[int, Access], lanes: dict[int, tuple[Var, ...]]) -> list[Window]:
-    """Each access is a member of exactly one window. `lanes` has the variables that may move within it."""
+def vectorise(accesses: dict[int, Access], elements: dict[int, tuple[Var, ...]]) -> list[VectorAccess]:
+    """Each access is a member of exactly one window. `elements` has the variables that may move within it."""
     alike: dict[object, list[int]] = {}
     for value_id, access in accesses.items():
-        innermost = _by_stride(access.index, lanes[value_id])[:1]
+        innermost = _by_stride(access.index, elements[value_id])[:1]
         steady = tuple(guard for guard in access.guards if guard.index.variables.isdisjoint(innermost))
         guards, positions = (
             (access.guards, access.operands[1:]) if isinstance(access, Store) else (steady, access.operands)
         )
         alike.setdefault(
-            (type(access), access.buffer, access.index.terms, guards, lanes[value_id], positions), []
+            (type(access), access.buffer, access.index.terms, guards, elements[value_id], positions), []
         ).append(value_id)
-    windows = []
+    vectors = []
     for value_ids in alike.values():
-        unrolled = lanes[value_ids[0]]
+        unrolled = elements[value_ids[0]]
         for members in _neighbourhoods({value_id: accesses[value_id] for value_id in value_ids}):
-            together = _best_window(members, unrolled) if len(members) > 1 else None
+            together = _widest_vector(members, unrolled) if len(members) > 1 else None
             if together and together.width > 1:
-                windows.append(together)
+                vectors.append(together)
             else:
-                windows += [_best_window({value_id: access}, unrolled) for value_id, access in members.items()]
-    return windows
+                vectors += [_widest_vector({value_id: access}, unrolled) for value_id, access in members.items()]
+    return vectors
 
 
 def _by_stride(index: Index, unrolled: Sequence[Var]) -> list[Var]:
@@ -91,40 +59,40 @@ def _neighbourhoods(accesses: dict[int, Access]) -> Iterator[dict[int, Access]]:
     yield members
 
 
-def _best_window(members: dict[int, Access], unrolled: Sequence[Var]) -> Window:
+def _widest_vector(members: dict[int, Access], unrolled: Sequence[Var]) -> VectorAccess:
     """Take in lanes by rising stride for as long as that makes the chunks wider."""
     first = next(iter(members.values()))
     order = _by_stride(first.index, unrolled)
-    best = _window(members, ()) or _scalar_window(members)
+    best = _vector(members, ()) or _scalar_access(members)
     reach = 1
     for count, var in enumerate(order, start=1):
         stride = abs(first.index.stride(var) or 0)
-        if stride > max(reach, _LARGEST_GAP) or stride * var.extent * first.dtype.bits > _LARGEST_WINDOW_BITS:
+        if stride > max(reach, _LARGEST_GAP) or stride * var.extent * first.dtype.bits > _LARGEST_ACCESS_BITS:
             break
         reach = stride * var.extent
-        window = _window(members, tuple(order[:count]))
-        if window and (window.width, not window.realign) > (best.width, not best.realign):
-            best = window
+        vector = _vector(members, tuple(order[:count]))
+        if vector and (vector.width, not vector.realign) > (best.width, not best.realign):
+            best = vector
         if best.width * first.dtype.bits == VECTOR_BITS:
             break
     return best
 
 
-def _scalar_window(members: dict[int, Access]) -> Window:
+def _scalar_access(members: dict[int, Access]) -> VectorAccess:
     value_id, access = next(iter(members.items()))
-    return Window(access.buffer, access.index, (), ((value_id, ZERO),), ((0, 1),), access.guards)
+    return VectorAccess(access.buffer, access.index, (), ((value_id, ZERO),), ((0, 1),), access.guards)
 
 
-def _window(members: dict[int, Access], lanes: tuple[Var, ...]) -> Window | None:
+def _vector(members: dict[int, Access], elements: tuple[Var, ...]) -> VectorAccess | None:
     """None where nothing wider than one element can be proved."""
     first = next(iter(members.values()))
     is_store, bits = isinstance(first, Store), first.dtype.bits
-    if isinstance(first, Update) and bits < 8:
+    if isinstance(first, ScatterStore) and bits < 8:
         return None  # Another update may share the byte.
-    within = weighted_sum((of(var), first.index.stride(var) or 0) for var in lanes)
+    within = weighted_sum((of(var), first.index.stride(var) or 0) for var in elements)
     start = Index((first.index - within).terms)
     points = [
-        dict(zip(lanes, point, strict=True)) for point in itertools.product(*(range(var.extent) for var in lanes))
+        dict(zip(elements, point, strict=True)) for point in itertools.product(*(range(var.extent) for var in elements))
     ]
     touched = [within.evaluate(point) + access.index.constant for access in members.values() for point in points]
 
@@ -146,33 +114,33 @@ def _window(members: dict[int, Access], lanes: tuple[Var, ...]) -> Window | None
         return None
 
     shared = [guard for guard in first.guards if all(guard in access.guards for access in members.values())]
-    steady = [guard for guard in shared if guard.index.variables.isdisjoint(lanes)]
+    steady = [guard for guard in shared if guard.index.variables.isdisjoint(elements)]
     is_exact = all(len(access.guards) == len(steady) for access in members.values()) and not realign
     if first.buffer.is_tile and not is_store and not is_exact:
         return None
     is_exact &= sum(size for _, size in chunks) == len(offsets) or first.buffer.size % width == 0
-    guards = open_guards([*steady, *(weaker for guard in shared if (weaker := _for_some_lane(guard, lanes)))])
+    guards = open_guards([*steady, *(weaker for guard in shared if (weaker := _for_some_element(guard, elements)))])
     placed = tuple((value_id, within + (access.index.constant - origin)) for value_id, access in members.items())
-    return Window(first.buffer, start + origin, lanes, placed, chunks, guards, is_exact, realign)
+    return VectorAccess(first.buffer, start + origin, elements, placed, chunks, guards, is_exact, realign)
 
 
-def _for_some_lane(guard: Guard, lanes: Sequence[Var]) -> Guard | None:
+def _for_some_element(guard: Guard, elements: Sequence[Var]) -> Guard | None:
     """A guard that does not depend on the lanes, and holds wherever this one holds for any of them."""
-    strides = [guard.index.stride(var) for var in lanes]
+    strides = [guard.index.stride(var) for var in elements]
     if None in strides:
         return None
-    within = weighted_sum((of(var), stride or 0) for var, stride in zip(lanes, strides, strict=True))
+    within = weighted_sum((of(var), stride or 0) for var, stride in zip(elements, strides, strict=True))
     return Guard(guard.index - within, guard.start - within.high, guard.stop - within.low)
 
 
-def for_every_lane(guards: Sequence[Guard], lanes: Sequence[Var]) -> tuple[Guard, ...]:
+def for_every_element(guards: Sequence[Guard], elements: Sequence[Var]) -> tuple[Guard, ...]:
     """Guards that do not depend on the lanes, and hold where these hold for all of them."""
     every = []
     for guard in guards:
-        is_linear = all(guard.index.stride(var) is not None for var in lanes)
-        values = [(0, var.high) if is_linear else range(var.extent) for var in lanes]
+        is_linear = all(guard.index.stride(var) is not None for var in elements)
+        values = [(0, var.high) if is_linear else range(var.extent) for var in elements]
         for point in itertools.product(*values):
-            every.append(guard.substitute({var: constant(value) for var, value in zip(lanes, point, strict=True)}))
+            every.append(guard.substitute({var: constant(value) for var, value in zip(elements, point, strict=True)}))
     return open_guards(every)
 
 

@@ -8,27 +8,26 @@ import functools
 import itertools
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from fusetrace.ir.analyses import VECTOR_BITS
+from fusetrace.ir.schedule import Tiling
 from fusetrace.ir.target import WARP, Target
-from fusetrace.passes.contiguity import VECTOR_BITS
-from fusetrace.passes.schedule.features import Demand, Groups
-from fusetrace.passes.schedule.groups import SHORT_RUN, heavy_walks, natural_lanes
+from fusetrace.passes.schedule.features import CostFeatures, Groups
+from fusetrace.passes.schedule.groups import SHORT_RUN, heavy_patterns, natural_vector_widths
 from fusetrace.passes.schedule.legality import row_start
-from fusetrace.ir.schedule import Schedule, Tiling
 
 _MOST_ELEMENTS = 160
 """Per thread and step; more would not fit in registers."""
 _SHORT_ROW_BYTES = 1024
-_MANY_STREAMS = 24
+_MANY_ACCESSES = 24
 _BYTES_IN_FLIGHT = 80
 
 
-class _Layout(NamedTuple):
-    """How memory is reached."""
+class _AccessPlan(NamedTuple):
+    """How memory is reached: the width of each group's vectors, and what is staged or shifted."""
 
-    lanes: tuple[int, ...]
+    widths: tuple[int, ...]
     staged: tuple[int, ...] = ()
     align_to: int | None = None
 
@@ -41,16 +40,15 @@ def _power_of_two(count: int) -> int:
     return 1 << (count - 1).bit_length()
 
 
-@dataclass(frozen=True)
-class _Setting:
+class _Setting(NamedTuple):
     """All that the tilings depend on. Most sections of one program have one of a few settings."""
 
     groups: Groups
-    lanes: tuple[int, ...]
+    widths: tuple[int, ...]
     is_staged: bool
     is_shifted: bool
-    held: frozenset[int]
-    summed: frozenset[int]
+    persistent: frozenset[int]
+    terminal: frozenset[int]
     scanned: frozenset[int]
     sides: frozenset[int]
     """The groups along which much data moves."""
@@ -59,107 +57,135 @@ class _Setting:
 
 
 class Outline(NamedTuple):
-    """A tiling that an unawaited reduction runs along comes as one serial loop, for the caller to share out."""
+    """A tiling that a terminal reduction runs along comes as one serial loop, for the caller to share out."""
 
     tilings: tuple[Tiling, ...]
     staged: tuple[int, ...] = ()
     align_to: int | None = None
 
 
-def candidates(demand: Demand, target: Target, threads: int | None) -> list[list[Outline]]:
-    """The kinds of outline, and the outlines within each, from the least awkward."""
-    if not demand.groups:
-        return [[Outline(())]]
-    points = math.prod(demand.extents)
-    loaded = sum(stream.footprint * count for stream, count in demand.stream_counts.items() if not stream.is_store)
-    # Elements for each thread: enough to hide latency, but not so many that the GPU is left short of threads.
-    ideal = min(_BYTES_IN_FLIGHT / max(loaded / points, 1), max(points / (target.sm_count * 512), 1))
-    sides = {0, *(stream.along for stream in demand.stream_counts if stream.along and stream.footprint * 4 > loaded)}
-    scanned = {group for fold in demand.folds if fold.is_scan for group in fold.folded}
-    roles = frozenset(demand.held), frozenset(demand.summed), frozenset(scanned), frozenset(sides)
-
-    ranked = []
-    for lanes, staged, align_to in _layouts(demand):
-        setting = _Setting(demand.groups, lanes, bool(staged), align_to is not None, *roles, target, threads)
-        for tilings, elements, awkwardness, kind in _tilings(setting):
-            score = awkwardness + abs(math.log2(elements / ideal))
-            ranked.append((score, (staged, align_to, lanes, kind), Outline(tilings, staged, align_to)))
-    kinds: dict[object, list[Outline]] = {}
-    for _, key, outline in sorted(ranked, key=lambda entry: round(entry[0], 9)):
-        kinds.setdefault(key, []).append(outline)
-    return list(kinds.values())
+class _Option(NamedTuple):
+    awkwardness: float
+    number: int
+    """Its place among all that were listed, which settles ties."""
+    tilings: tuple[Tiling, ...]
 
 
-def shortlist(kinds: list[list[Outline]], breadth: int) -> list[Outline]:
-    """The first few outlines of each kind. Costing them all would take longer than compiling the kernel."""
-    return [outline for place, kind in enumerate(kinds) for outline in kind[: -(-breadth // (1 + place))]]
+_Options = dict[object, dict[int, list[_Option]]]
+"""By kind, then by the elements that a thread holds, and then from the least awkward."""
+
+
+class Candidates:
+    """The outlines for one grouping, in kinds: the cost model errs less within a kind than between two."""
+
+    def __init__(self, features: CostFeatures, target: Target, threads: int | None) -> None:
+        points, loaded = math.prod(features.extents), features.loaded_bytes
+        self._ideal = min(_BYTES_IN_FLIGHT / max(loaded / points, 1), max(points / (target.sm_count * 512), 1))
+        """Elements for each thread: enough to hide latency, but not so many that the GPU is left short of threads."""
+        self._kinds: list[tuple[_AccessPlan, dict[int, list[_Option]]]] = []
+        if not features.groups:
+            self._kinds.append((_AccessPlan(()), {1: [_Option(0.0, 0, ())]}))
+            return
+        sides = {0, *(each.along for each in features.summary_counts if each.along and each.footprint * 4 > loaded)}
+        scanned = {group for fold in features.folds if fold.is_scan for group in fold.folded}
+        roles = frozenset(features.persistent), frozenset(features.terminal), frozenset(scanned), frozenset(sides)
+        for plan in dict.fromkeys(_access_plans(features)):
+            setting = _Setting(
+                features.groups, plan.widths, bool(plan.staged), plan.align_to is not None, *roles, target, threads
+            )
+            self._kinds += [(plan, options) for options in _options(setting).values()]
+        self._kinds.sort(key=lambda kind: self._best(kind[1], 1)[0][0])
+
+    def _best(self, options: dict[int, list[_Option]], count: int) -> list[tuple[float, int, tuple[Tiling, ...]]]:
+        scored = [
+            (round(awkwardness + abs(math.log2(elements / self._ideal)), 9), number, tilings)
+            for elements, alike in options.items()
+            for awkwardness, number, tilings in alike[:count]
+        ]
+        return sorted(scored)[:count]
+
+    def shortlist(self, breadth: int) -> list[Outline]:
+        """The first few outlines of each kind. Costing them all would take longer than compiling the kernel."""
+        return [
+            Outline(tilings, plan.staged, plan.align_to)
+            for place, (plan, options) in enumerate(self._kinds, start=1)
+            for _, _, tilings in self._best(options, ceil_div(breadth, place))
+        ]
 
 
 @functools.lru_cache(maxsize=256)
-def _tilings(setting: _Setting) -> tuple[tuple[tuple[Tiling, ...], int, float, object], ...]:
-    """Each choice of tilings with its elements for a thread, its awkwardness and its kind."""
-    found = []
-    for tilings in _Tiler(setting).tilings():
-        outline, elements = Schedule(tilings), math.prod(tiling.rep * tiling.lane for tiling in tilings)
-        fits = elements <= _MOST_ELEMENTS and outline.threads <= setting.target.threads_per_block
-        if fits and setting.threads in (None, outline.threads):
-            kind = tuple(tiling.step > 1 for tiling in tilings), outline.cluster > 1
-            found.append((tilings, elements, _awkwardness(outline, elements, setting.sides), kind))
-    return tuple(found)
+def _options(setting: _Setting) -> _Options:
+    found: _Options = {}
+    points = math.prod(axis.extent for group in setting.groups for axis in group)
+    sides = [(group, min(math.prod(axis.extent for axis in setting.groups[group]), 64)) for group in setting.sides]
+    for number, tilings in enumerate(_Tiler(setting).tilings()):
+        elements = threads = cluster = covered = 1
+        for tiling in tilings:
+            elements *= tiling.rep * tiling.lane
+            threads *= tiling.thread
+            cluster *= tiling.rank
+            covered *= tiling.step * tiling.block
+        if (
+            elements > _MOST_ELEMENTS
+            or threads > setting.target.threads_per_block
+            or setting.threads not in (None, threads)
+        ):
+            continue
+        # How far it is, in powers of two, from full warps of threads that are in range and read whole lines.
+        awkwardness = -4 * math.log2(points / (covered * cluster * elements * ceil_div(threads, WARP) * WARP))
+        awkwardness += abs(math.log2(threads / min(256, points / elements + 1))) / 2 + math.log2(cluster) / 4
+        for group, wanted in sides:
+            run = (tilings[group].rep if group else 1) * tilings[group].thread * tilings[group].lane
+            awkwardness += math.log2(wanted / run) / 2 if wanted > run else 0
+        kind = tuple([tiling.step > 1 for tiling in tilings]), cluster > 1
+        found.setdefault(kind, {}).setdefault(elements, []).append(_Option(round(awkwardness, 12), number, tilings))
+    for options in found.values():
+        for alike in options.values():
+            alike.sort()
+    return found
 
 
-def _awkwardness(outline: Schedule, elements: int, sides: frozenset[int]) -> float:
-    """How far it is, in powers of two, from full warps of coalesced threads."""
-    points, threads = math.prod(tiling.extent for tiling in outline.tilings), outline.threads
-    in_range = points / math.prod(tiling.covered for tiling in outline.tilings)
-    runs = [(outline.tilings[group], outline.tilings[group].rep if group else 1) for group in sides]
-    return (
-        -4 * math.log2(in_range * threads / (ceil_div(threads, WARP) * WARP))
-        + abs(math.log2(threads / min(256, points / elements + 1))) / 2
-        + sum(max(0.0, math.log2(min(each.extent, 64) / (rep * each.thread * each.lane))) for each, rep in runs) / 2
-        + math.log2(outline.cluster) / 4
-    )
+def _access_plans(features: CostFeatures) -> Iterator[_AccessPlan]:
+    widths = tuple(natural_vector_widths(features))
+    heavy = {pattern.value: features.summaries[pattern.value] for pattern in heavy_patterns(features.contiguity)}
+    yield _AccessPlan(widths)
 
+    # Where a store interleaves a short axis, narrower vectors keep what each thread writes within one vector.
+    for summary in dict.fromkeys(each for each in heavy.values() if each.is_store and each.along == 0):
+        if summary.step > summary.spacing and widths[0] * summary.step * summary.bits > VECTOR_BITS:
+            fitting = max(1, VECTOR_BITS // (summary.step * summary.bits))
+            yield _AccessPlan((1 << fitting.bit_length() - 1, *widths[1:]))
+        elif summary.pitch == features.extents[0] and widths[1] > 1 and summary.pitch * summary.bits < 2 * VECTOR_BITS:
+            yield _AccessPlan((widths[0], 1, *widths[2:]))
 
-def _layouts(demand: Demand) -> Iterator[_Layout]:
-    lanes = tuple(natural_lanes(demand))
-    heavy = {walk.value: demand.streams[walk.value] for walk in heavy_walks(demand.contiguity)}
-    yield _Layout(lanes)
-
-    # Where a store interleaves a short axis, fewer lanes keep what each thread writes within one vector.
-    for stream in dict.fromkeys(each for each in heavy.values() if each.is_store and each.along == 0):
-        if stream.step > stream.spacing and lanes[0] * stream.step * stream.bits > VECTOR_BITS:
-            fitting = max(1, VECTOR_BITS // (stream.step * stream.bits))
-            yield _Layout((1 << fitting.bit_length() - 1, *lanes[1:]))
-        elif stream.pitch == demand.extents[0] and lanes[1] > 1 and stream.pitch * stream.bits < 2 * VECTOR_BITS:
-            yield _Layout((lanes[0], 1, *lanes[2:]))
-
-    aligned = min((stream.alignment for stream in heavy.values() if stream.along == 0), default=lanes[0])
-    is_small = math.prod(demand.extents) < 2**20
-    is_crowded = len(heavy) > _MANY_STREAMS
-    if lanes[0] > 1 and (aligned < lanes[0] or is_small or is_crowded):
-        yield _Layout((min(aligned, lanes[0] // 2) if aligned < lanes[0] else 1, *lanes[1:]))
-    if aligned < lanes[0] <= demand.extents[0] // 4:
-        anchors = [value for value, stream in heavy.items() if stream.along == 0 and stream.alignment < lanes[0]]
+    aligned = min((summary.alignment for summary in heavy.values() if summary.along == 0), default=widths[0])
+    is_small = math.prod(features.extents) < 2**20
+    is_crowded = len(heavy) > _MANY_ACCESSES
+    if widths[0] > 1 and (aligned < widths[0] or is_small or is_crowded):
+        yield _AccessPlan((min(aligned, widths[0] // 2) if aligned < widths[0] else 1, *widths[1:]))
+    if aligned < widths[0] <= features.extents[0] // 4:
+        anchors = [value for value, summary in heavy.items() if summary.along == 0 and summary.alignment < widths[0]]
         anchor = max(anchors, key=lambda value: heavy[value].is_store)
-        access = demand.contiguity.access(next(walk for walk in demand.contiguity.walks if walk.value == anchor))
-        if row_start(access, Tiling(demand.groups[0])) is not None:
-            yield _Layout(lanes, align_to=anchor)
+        access = features.contiguity.access(
+            next(pattern for pattern in features.contiguity.patterns if pattern.value == anchor)
+        )
+        if row_start(access, Tiling(features.groups[0])) is not None:
+            yield _AccessPlan(widths, align_to=anchor)
 
-    across = tuple(value for value, stream in heavy.items() if stream.along and stream.can_stage)
+    across = tuple(value for value, summary in heavy.items() if summary.along and summary.can_stage)
     if across:
-        narrow = (min(lanes[0], aligned), *(1 for _ in lanes[1:]))
-        yield _Layout(narrow, staged=across)
-        if narrow != lanes and all(heavy[value].alignment * heavy[value].bits == VECTOR_BITS for value in across):
-            yield _Layout(lanes, staged=across)
+        narrow = (min(widths[0], aligned), *(1 for _ in widths[1:]))
+        yield _AccessPlan(narrow, staged=across)
+        if narrow != widths and all(heavy[value].alignment * heavy[value].bits == VECTOR_BITS for value in across):
+            yield _AccessPlan(widths, staged=across)
     dense = tuple(
         value
-        for value, stream in heavy.items()
-        if stream.along == 0 and stream.pitch == demand.extents[0] and stream.step == 1 and stream.can_stage
-        and stream.alignment < VECTOR_BITS // stream.bits and stream.pitch * stream.bits <= 8 * _SHORT_ROW_BYTES
+        for value, summary in heavy.items()
+        if summary.along == 0 and summary.pitch == features.extents[0] and summary.step == 1 and summary.can_stage
+        and summary.alignment < VECTOR_BITS // summary.bits and summary.pitch * summary.bits <= 8 * _SHORT_ROW_BYTES
     )  # fmt: skip
     if dense:
-        yield _Layout((min(lanes[0], aligned), *(1 for _ in lanes[1:])), staged=tuple(sorted({*dense, *across})))
+        yield _AccessPlan((min(widths[0], aligned), *(1 for _ in widths[1:])), staged=tuple(sorted({*dense, *across})))
 
 
 class _Tiler:
@@ -167,16 +193,17 @@ class _Tiler:
         self.setting, self.target, self.exact_threads = setting, setting.target, setting.threads
         usual = sorted({min(size, self.target.threads_per_block) for size in (128, 256)})
         self.block_sizes = [setting.threads] if setting.threads else usual
-        self.held, self.summed, self.scanned = setting.held, setting.summed, setting.scanned
-        self.main = max(self.held or self.summed or {len(setting.groups) - 1})
+        self.persistent, self.terminal, self.scanned = setting.persistent, setting.terminal, setting.scanned
+        self.main = max(self.persistent or self.terminal or {len(setting.groups) - 1})
         extents = [math.prod(axis.extent for axis in group) for group in setting.groups]
-        extents[0] += setting.lanes[0] - 1 if setting.is_shifted else 0
-        self.vectors = list(map(ceil_div, extents, setting.lanes))
+        extents[0] += setting.widths[0] - 1 if setting.is_shifted else 0
+        self.vectors = list(map(ceil_div, extents, setting.widths))
+        self._outer: dict[tuple[int, int, tuple[int, ...]], list[Tiling]] = {}
 
     def tilings(self) -> Iterator[tuple[Tiling, ...]]:
+        mains = functools.cache(lambda used: list(dict.fromkeys(self._main(used))))
         for inner in itertools.product(*(self._inner(group) for group in range(self.main))):
-            used = math.prod(tiling.thread for tiling in inner)
-            for main in dict.fromkeys(self._main(used)):
+            for main in mains(math.prod(tiling.thread for tiling in inner)):
                 yield from self._fill((*inner, main))
 
     def _tiling(self, group: int, thread: int, rep: int, rank: int = 1, *, serial: bool = False) -> Tiling:
@@ -184,25 +211,29 @@ class _Tiler:
         rep = min(rep, ceil_div(self.vectors[group], thread * rank))
         rest = ceil_div(self.vectors[group], thread * rep * rank)
         step, block = (rest, 1) if serial else (1, rest)
-        return Tiling(self.setting.groups[group], step, block, rank, rep, thread, self.setting.lanes[group])
+        return Tiling(self.setting.groups[group], step, block, rank, rep, thread, self.setting.widths[group])
 
     def _inner(self, group: int) -> list[Tiling]:
         vectors, whole = self.vectors[group], _power_of_two(self.vectors[group])
-        if group in self.held:
+        if group in self.persistent:
             counts = {max(1, whole >> halvings) for halvings in range(3)} | ({vectors} if vectors <= 64 else set())
             counts = {min(count, 256) for count in counts}
             return [self._tiling(group, count, ceil_div(vectors, count)) for count in sorted(counts)]
-        if group > 0 and self.setting.lanes[group] == 1 and not self.setting.is_staged:
-            counts = {1} if self.held | self.summed else {1, min(whole, 8), min(whole, 32)}
-            if group == 1 and 0 in self.held | self.summed and self.vectors[0] * self.setting.lanes[0] <= SHORT_RUN:
+        if group > 0 and self.setting.widths[group] == 1 and not self.setting.is_staged:
+            counts = {1} if self.persistent | self.terminal else {1, min(whole, 8), min(whole, 32)}
+            if (
+                group == 1
+                and 0 in self.persistent | self.terminal
+                and self.vectors[0] * self.setting.widths[0] <= SHORT_RUN
+            ):
                 counts = {min(whole, count) for count in (2, 4, 8)}
             return [self._tiling(group, count, 1) for count in sorted(counts)]
         counts = {min(whole, count, self.target.threads_per_block) for count in (8, 16, 32, 128, 256)}
-        if self.held:
+        if self.persistent:
             counts |= {min(whole, 2), min(whole, 4)}
         if vectors <= 64:
             counts.add(vectors)
-        reps = (1, 2, 4) if self.setting.is_staged or self.setting.lanes[group] == 1 else (1,)
+        reps = (1, 2, 4) if self.setting.is_staged or self.setting.widths[group] == 1 else (1,)
         tilings = [self._tiling(group, count, rep) for count in sorted(counts) for rep in reps]
         if self.setting.is_staged and WARP < vectors <= 8 * WARP:
             # A tile that spans a short side is one run of memory.
@@ -210,7 +241,7 @@ class _Tiler:
         return list(dict.fromkeys(tilings))
 
     def _main(self, used: int) -> Iterator[Tiling]:
-        if self.main not in self.held | self.summed:
+        if self.main not in self.persistent | self.terminal:
             yield from self._shares(self.main, used, (1, 2, 4, 8, 16) if self.setting.is_staged else (1, 2, 4, 8))
             return
         vectors, most = self.vectors[self.main], self.target.threads_per_block // used
@@ -218,7 +249,7 @@ class _Tiler:
         unit = WARP // math.gcd(WARP, used)
         ranks = [1 << power for power in range(self.target.cluster_size.bit_length())]
         has_few_results = math.prod(self.vectors) // vectors < self.target.sm_count
-        if self.main in self.scanned or (self.main in self.summed and not has_few_results):
+        if self.main in self.scanned or (self.main in self.terminal and not has_few_results):
             ranks = ranks[:1]
         for rank in ranks:
             share = ceil_div(vectors, rank)
@@ -227,12 +258,12 @@ class _Tiler:
             for rep in (1, 2, 3, 4, 6, 8, 12, 16, 32):
                 needed = ceil_div(share, rep)
                 for count in {_power_of_two(needed), ceil_div(needed, unit) * unit}:
-                    if count <= most and (rep <= 16 or count == 1 or self.setting.lanes[self.main] == 1):
+                    if count <= most and (rep <= 16 or count == 1 or self.setting.widths[self.main] == 1):
                         yield self._tiling(self.main, count, ceil_div(share, count), rank)
             sizes = self.block_sizes if self.exact_threads else [*self.block_sizes, 512, 1024]
             for count in {max(1, min(size // used, most)) for size in sizes} | {1}:
                 if self.exact_threads or count < share:
-                    for rep in (1, 2, 4, 8) + ((16,) if self.setting.lanes[0] == 1 else ()):
+                    for rep in (1, 2, 4, 8) + ((16,) if self.setting.widths[0] == 1 else ()):
                         yield self._tiling(self.main, count, rep, rank, serial=True)
 
     def _shares(self, group: int, used: int, reps: tuple[int, ...]) -> Iterator[Tiling]:
@@ -244,25 +275,28 @@ class _Tiler:
             unit = WARP // math.gcd(WARP, used)
             for thread in {count, count // unit * unit or count}:
                 for rep in reps:
-                    yield self._tiling(group, thread, rep, serial=group in self.summed)
+                    yield self._tiling(group, thread, rep, serial=group in self.terminal)
 
-    def _fill(self, chosen: tuple[Tiling, ...]) -> Iterator[tuple[Tiling, ...]]:
-        group = len(chosen)
+    def _fill(self, chosen: tuple[Tiling, ...]) -> list[tuple[Tiling, ...]]:
+        """Each way for the groups outside the chosen ones to fill the block."""
+        group, used, elements = len(chosen), 1, 1
+        for tiling in chosen:
+            used, elements = used * tiling.thread, elements * tiling.rep * tiling.lane
+        if elements > _MOST_ELEMENTS:
+            return []
         if group == len(self.setting.groups):
-            yield chosen
-            return
-        used = math.prod(tiling.thread for tiling in chosen)
-        elements = math.prod(tiling.rep * tiling.lane for tiling in chosen)
+            return [chosen]
         reps: tuple[int, ...] = (1, 2, 4) if elements <= 16 and group == self.main + 1 else (1,)
         if len(reps) > 1 and elements <= 8 and group + 1 < len(self.setting.groups):
             reps += (8,)  # These rows share what varies only along the groups outside them.
-        for tiling in dict.fromkeys(self._shares(group, used, reps)):
-            yield from self._fill((*chosen, tiling))
+        if (key := (group, used, reps)) not in self._outer:
+            self._outer[key] = list(dict.fromkeys(self._shares(*key)))
+        return [filled for tiling in self._outer[key] for filled in self._fill((*chosen, tiling))]
 
 
-def shared_out(schedule: Schedule, group: int, blocks: int) -> Schedule:
+def shared_out(tilings: tuple[Tiling, ...], group: int, blocks: int) -> tuple[Tiling, ...]:
     """The serial loop of one tiling, shared among this many blocks."""
-    tiling = schedule.tilings[group]
+    tiling = tilings[group]
     steps = ceil_div(tiling.step * tiling.block, blocks)
     shared = Tiling(tiling.axes, steps, blocks, tiling.rank, tiling.rep, tiling.thread, tiling.lane)
-    return replace(schedule, tilings=(*schedule.tilings[:group], shared, *schedule.tilings[group + 1 :]))
+    return (*tilings[:group], shared, *tilings[group + 1 :])

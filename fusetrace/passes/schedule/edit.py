@@ -6,13 +6,13 @@ from dataclasses import replace
 from typing import SupportsIndex, TypeVar
 
 from fusetrace.errors import ScheduleError
+from fusetrace.ir.analyses import Contiguity
 from fusetrace.ir.index import Var
 from fusetrace.ir.program import Bundle, Evaluate, Program, Rejected
-from fusetrace.ir.target import Target
-from fusetrace.passes.contiguity import Contiguity
-from fusetrace.passes.schedule import costed
-from fusetrace.passes.schedule.legality import check_schedule
 from fusetrace.ir.schedule import PIECES, Schedule, Scheduled, Tiling
+from fusetrace.ir.target import Target
+from fusetrace.passes.schedule.legality import check_schedule
+from fusetrace.passes.schedule.search import costed
 
 ItemT = TypeVar("ItemT")
 

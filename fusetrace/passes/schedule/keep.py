@@ -1,21 +1,17 @@
 """Which values of a row wait on chip while its reductions finish, and which are made again afterwards."""
 
 import math
-from dataclasses import dataclass
+from typing import NamedTuple
 
+from fusetrace.ir.analyses import Broadcast
 from fusetrace.ir.ops import OPS
-from fusetrace.ir.section import Apply, Folded, Load, Store, Value
-from fusetrace.passes.broadcast import Broadcast
+from fusetrace.ir.section import FoldValue, Load, Store
+from fusetrace.ir.target import Target
 from fusetrace.passes.min_cut import cheapest_cut
-from fusetrace.ir.schedule import held_axes
-
-_REPEATABLE_COSTS = (30.0, 7.0, 1.0)
-"""Keep the fewest bytes and repeat all but the dearest ops; or keep what `tanh`, `log` and the like give; or repeat
-only the plainest ops."""
+from fusetrace.passes.recomputation import budgets_on_chip, instructions
 
 
-@dataclass(frozen=True)
-class Keep:
+class Keep(NamedTuple):
     kept: tuple[int, ...]
     busiest: tuple[int, ...]
     """The most that are kept at one time."""
@@ -23,21 +19,13 @@ class Keep:
     """Each value, once for every time that it is computed or loaded again."""
 
 
-def instructions(value: Value) -> float:
-    """About how many it takes to compute one element."""
-    if not isinstance(value, Apply):
-        return 0.0
-    if value.op in ("convert", "neg", "abs"):
-        return {4: 6.0, 8: 2.0}.get(value.dtype.bits, 0.0) if value.dtype.is_float else 1.0
-    is_double = value.dtype.bits == 64 and value.op != "threefry"
-    return OPS[value.op].cost * (2.0 if is_double else 1.0) + (value.dtype.bits < 32)
-
-
 def row_values(broadcast: Broadcast) -> frozenset[int]:
     """The values that vary along a row, and so take room in proportion to its length."""
-    held = held_axes(broadcast.section)
+    persistent = broadcast.section.persistent_axes
     values = enumerate(zip(broadcast.section.values, broadcast.varies, strict=True))
-    return frozenset(number for number, (value, axes) in values if not isinstance(value, Folded) and held & set(axes))
+    return frozenset(
+        number for number, (value, axes) in values if not isinstance(value, FoldValue) and persistent & set(axes)
+    )
 
 
 def shared_loads(broadcast: Broadcast) -> frozenset[int]:
@@ -47,31 +35,26 @@ def shared_loads(broadcast: Broadcast) -> frozenset[int]:
     return frozenset(value_id for value_id, rank in ranks.items() if rank < widest)
 
 
-def fold_depths(broadcast: Broadcast) -> list[int]:
-    """For each value, how many folds in a row come before its own work can start."""
-    values = broadcast.section.values
-    depths: list[int] = []
-    for value in values:
-        depths.append(max((depths[each] + isinstance(values[each], Folded) for each in value.operands), default=0))
-    return depths
-
-
-def ways_to_keep(broadcast: Broadcast) -> list[Keep]:
-    """Those worth trying. There are none if the section waits for no fold."""
-    costs = _REPEATABLE_COSTS if held_axes(broadcast.section) else ()
-    keeps = (choose_kept(broadcast, cost) for cost in costs)
+def ways_to_keep(broadcast: Broadcast, target: Target) -> list[Keep]:
+    """Those worth trying. There are none if the section has no persistent fold."""
+    if not broadcast.section.persistent_axes:
+        return []
+    costs = {instructions(broadcast.section.values[value_id]) for value_id in row_values(broadcast)}
+    # Budgets that allow the same ops give the same choice.
+    dearest = (max((cost for cost in costs if cost <= most), default=0) for most in budgets_on_chip(target))
+    keeps = (choose_kept(broadcast, cost) for cost in dict.fromkeys(dearest))
     return list({keep.kept: keep for keep in keeps}.values())
 
 
 def choose_kept(broadcast: Broadcast, dearest: float) -> Keep:
     """The fewest bytes to keep, such that no op of more than `dearest` instructions runs twice."""
-    section, rows, depths = broadcast.section, row_values(broadcast), fold_depths(broadcast)
-    held = held_axes(section)
-    sinks = [value_id for value_id, value in enumerate(section.values) if isinstance(value, Store | Folded)]
+    section, rows, depths = broadcast.section, row_values(broadcast), broadcast.section.fold_depths()
+    persistent = section.persistent_axes
+    sinks = [value_id for value_id, value in enumerate(section.values) if isinstance(value, Store | FoldValue)]
     shared = shared_loads(broadcast)
 
     def price(value_id: int) -> int:
-        row = math.prod(axis.extent for axis in broadcast.varies[value_id] if axis in held)
+        row = math.prod(axis.extent for axis in broadcast.varies[value_id] if axis in persistent)
         return row * section.values[value_id].dtype.bits
 
     def can_repeat(value_id: int) -> bool:
@@ -107,6 +90,6 @@ def choose_kept(broadcast: Broadcast, dearest: float) -> Keep:
     return Keep(tuple(sorted(kept)), tuple(sorted(busiest)), tuple(repeated))
 
 
-def combine_cost(fold: Folded) -> float:
+def combine_cost(fold: FoldValue) -> float:
     """The instructions that one application of the reducer takes."""
     return max(1.0, sum(OPS[op].cost for node in fold.reducer.body.nodes if (op := getattr(node, "op", None))))

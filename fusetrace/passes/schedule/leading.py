@@ -7,9 +7,9 @@ stretched to fit. The index pass leaves the real extent out of the code.
 from dataclasses import replace
 
 from fusetrace.ir.index import Var, of
-from fusetrace.ir.section import Access, Buffer, Folded, Indexed, Section, Store, StoreParts, Value, substituted
+from fusetrace.ir.schedule import Schedule, greatest_shift
+from fusetrace.ir.section import Access, Buffer, FoldValue, Indexed, Section, Store, StoreParts, Value, substituted
 from fusetrace.ir.target import MIB
-from fusetrace.ir.schedule import Schedule, greatest_shift, held_axes
 
 _SHORTEST_ROUNDED = 1024
 """Below this, how the axis divides among the SMs matters too much to ignore."""
@@ -21,7 +21,7 @@ _SATURATING_BYTES = 256 * MIB
 
 def leading_axis(section: Section) -> Var | None:
     """The outermost axis, if no stride, guard or awaited fold depends on its extent."""
-    if not section.axes or section.axes[0] in held_axes(section):
+    if not section.axes or section.axes[0] in section.persistent_axes:
         return None
     axis = section.axes[0]
     for _, value in section.of_kind(Indexed):
@@ -64,7 +64,7 @@ def at_nominal_extent(section: Section) -> Section | None:
         if isinstance(value, StoreParts) and value.parts == axis.extent:
             buffer = replace(value.buffer, size=value.buffer.size // axis.extent * extent)
             value = replace(value, parts=extent, buffer=buffer)
-        if isinstance(value, Store | Folded):
+        if isinstance(value, Store | FoldValue):
             value = replace(value, axes=_with_axis(value.axes, nominal))
         return value
 
@@ -79,7 +79,7 @@ def stretched(schedule: Schedule, section: Section, fewest_steps: int) -> Schedu
     position of the axis has a part of its own.
     """
     axis = section.axes[0]
-    is_folded = any(axis in fold.axes for _, fold in section.of_kind(Folded))
+    is_folded = any(axis in fold.axes for _, fold in section.of_kind(FoldValue))
     tilings = []
     for number, tiling in enumerate(schedule.tilings):
         nominal_extent = tiling.axes[0].extent

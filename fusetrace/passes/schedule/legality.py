@@ -5,9 +5,9 @@ from collections.abc import Iterator
 
 from fusetrace.ir.index import ZERO, Index, Var
 from fusetrace.ir.program import Rejected
-from fusetrace.ir.section import Access, Folded, Prefix, Section, Store, StoreParts, Update
+from fusetrace.ir.schedule import PIECES, Schedule, Tiling, folded_by, greatest_shift, part_count
+from fusetrace.ir.section import Access, FoldValue, ScanValue, ScatterStore, Section, Store, StoreParts
 from fusetrace.ir.target import MOST_BLOCKS, Target
-from fusetrace.ir.schedule import PIECES, Schedule, Tiling, folded_by, greatest_shift, open_totals, part_count
 
 _MOST_UNROLLED = 1024
 
@@ -34,7 +34,7 @@ def _form(section: Section, schedule: Schedule) -> Iterator[str]:
         if value_id not in range(len(section.values)):
             yield f"the section has no value v{value_id}"
     for value_id in schedule.kept:
-        if isinstance(section.values[value_id], Store | Folded):
+        if isinstance(section.values[value_id], Store | FoldValue):
             yield f"v{value_id} is a store or a fold, and cannot be kept"
     if schedule.align_to is not None and not schedule.tilings:
         yield "there are no rows to shift"
@@ -64,22 +64,22 @@ def _cover(section: Section, schedule: Schedule, target: Target) -> Iterator[str
 
 def _folds(section: Section, schedule: Schedule, may_split: bool) -> Iterator[str]:
     serial = {number for number, tiling in enumerate(schedule.tilings) if tiling.step > 1}
-    unawaited = open_totals(section)
-    for value_id, fold in section.of_kind(Folded):
+    terminal = section.terminal_reductions
+    for value_id, fold in section.of_kind(FoldValue):
         folded = folded_by(schedule, fold)
         tilings = [schedule.tilings[number] for number in folded]
         if {axis for tiling in tilings for axis in tiling.axes} != set(fold.axes):
             yield f"v{value_id} folds only some of a tiling's axes"
         if not serial.isdisjoint(folded) and not serial <= set(folded):
             yield f"v{value_id} folds some of the serial loops but not all"
-        if isinstance(fold, Prefix) and (tilings[0].axes != fold.axes or tilings[0].rank > 1):
+        if isinstance(fold, ScanValue) and (tilings[0].axes != fold.axes or tilings[0].rank > 1):
             yield f"the scan v{value_id} needs one tiling, of its own axes in order, within one block"
-        parts, wanted = part_count(schedule, fold), unawaited.get(value_id, 1)
+        parts, wanted = part_count(schedule, fold), terminal.get(value_id, 1)
         if parts != (wanted or 1) and not (wanted is None and may_split):
             yield f"v{value_id} would be left in {parts} parts, and must be in {wanted or 1}"
     for _, store in section.of_kind(StoreParts):
         total = section.values[store.operands[0]]
-        is_in_parts = store.parts or (isinstance(total, Folded) and part_count(schedule, total) > 1)
+        is_in_parts = store.parts or (isinstance(total, FoldValue) and part_count(schedule, total) > 1)
         if is_in_parts and any(len({axis in store.axes for axis in tiling.axes}) > 1 for tiling in schedule.tilings):
             yield "partial results need tilings that they span wholly or not at all"
 
@@ -94,7 +94,7 @@ def _staging(section: Section, schedule: Schedule) -> Iterator[str]:
 
 
 def can_stage(section: Section, access: Access) -> bool:
-    is_plain = not isinstance(access, Update | StoreParts) and not access.guards and access.dtype.bits >= 8
+    is_plain = not isinstance(access, ScatterStore | StoreParts) and not access.guards and access.dtype.bits >= 8
     spans_all = not isinstance(access, Store) or access.axes == section.axes
     return is_plain and spans_all and access.variables == set(section.axes)
 
@@ -108,7 +108,7 @@ def _alignment(section: Section, schedule: Schedule) -> Iterator[str]:
         yield f"v{schedule.align_to} is not an access with fixed, contiguous rows along the first tiling"
         return
     shifting = (start % schedule.tilings[0].lane).variables
-    for value_id, fold in section.of_kind(Folded):
+    for value_id, fold in section.of_kind(FoldValue):
         folded = folded_by(schedule, fold)
         for number in folded if 0 not in folded else ():
             tiling = schedule.tilings[number]

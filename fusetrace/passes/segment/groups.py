@@ -6,32 +6,32 @@ from dataclasses import dataclass, field
 
 from fusetrace.ir.nodes import Graph
 from fusetrace.ir.program import Evaluate, Segment
-from fusetrace.passes.schedule import Scheduled
-from fusetrace.passes.segment.subgraphs import Cutout
+from fusetrace.ir.schedule import Scheduled
+from fusetrace.passes.segment.subgraphs import Subgraph
 
 
 @dataclass(frozen=True)
-class Draft:
+class Fusion:
     """One way to compute some anchors in one kernel."""
 
     anchors: frozenset[int]
     """The nodes that no other kernel may compute."""
-    cutout: Cutout
+    subgraph: Subgraph
     scheduled: Scheduled
     microseconds: float
     """Its own time, and that of the stores which it asks of earlier kernels."""
 
 
 @dataclass(eq=False)
-class Unit:
+class Group:
     serial: int
-    work: Draft | Evaluate
+    work: Fusion | Evaluate
     epoch: int
     """How many library calls come before it in the program."""
     level: int = 0
     """Greater than that of each producer."""
-    producers: dict["Unit", None] = field(default_factory=dict)
-    consumers: dict["Unit", None] = field(default_factory=dict)
+    producers: dict["Group", None] = field(default_factory=dict)
+    consumers: dict["Group", None] = field(default_factory=dict)
     boundaries: tuple[str, ...] = ()
     is_final: bool = False
     """It takes part in no further merge."""
@@ -39,49 +39,49 @@ class Unit:
     """If not empty, these do its work."""
 
     @property
-    def draft(self) -> Draft:
-        assert isinstance(self.work, Draft)
+    def fusion(self) -> Fusion:
+        assert isinstance(self.work, Fusion)
         return self.work
 
 
-class Units:
+class Groups:
     """Dicts stand in for sets throughout, so that the result never depends on addresses."""
 
     def __init__(self) -> None:
-        self.alive: dict[Unit, None] = {}
+        self.alive: dict[Group, None] = {}
         self._count = 0
 
     def add(
-        self, work: Draft | Evaluate, epoch: int, producers: Iterable[Unit], replacing: Collection[Unit] = ()
-    ) -> Unit:
+        self, work: Fusion | Evaluate, epoch: int, producers: Iterable[Group], replacing: Collection[Group] = ()
+    ) -> Group:
         """A new unit, which takes over the consumers of those that it replaces."""
         self._count += 1
-        unit = Unit(self._count, work, epoch)
-        self.alive[unit] = None
+        group = Group(self._count, work, epoch)
+        self.alive[group] = None
         consumers = [consumer for old in replacing for consumer in old.consumers if consumer not in replacing]
         for old in replacing:
             self.remove(old)
         for producer in producers:
-            self.connect(producer, unit)
+            self.connect(producer, group)
         for consumer in consumers:
-            self.connect(unit, consumer)
-        return unit
+            self.connect(group, consumer)
+        return group
 
-    def remove(self, unit: Unit) -> None:
-        del self.alive[unit]
-        for producer in unit.producers:
-            del producer.consumers[unit]
-        for consumer in unit.consumers:
-            del consumer.producers[unit]
+    def remove(self, group: Group) -> None:
+        del self.alive[group]
+        for producer in group.producers:
+            del producer.consumers[group]
+        for consumer in group.consumers:
+            del consumer.producers[group]
 
-    def set_producers(self, unit: Unit, producers: Iterable[Unit]) -> None:
-        for producer in unit.producers:
-            del producer.consumers[unit]
-        unit.producers = {}
+    def set_producers(self, group: Group, producers: Iterable[Group]) -> None:
+        for producer in group.producers:
+            del producer.consumers[group]
+        group.producers = {}
         for producer in producers:
-            self.connect(producer, unit)
+            self.connect(producer, group)
 
-    def connect(self, producer: Unit, consumer: Unit) -> None:
+    def connect(self, producer: Group, consumer: Group) -> None:
         producer.consumers[consumer] = consumer.producers[producer] = None
         pending = [(producer, consumer)]
         while pending:
@@ -91,11 +91,15 @@ class Units:
                 after.level = before.level + 1
                 pending += [(after, later) for later in after.consumers]
 
-    def between(self, first: Unit, last: Unit) -> list[Unit]:
-        """The units that wait for `first`, and that `last` waits for directly."""
-        return [unit for unit in last.producers if unit is not first and self.leads_to([first], [unit])]
+    def kernels(self) -> list[Group]:
+        """Producers first, and otherwise the oldest."""
+        return [group for group in self.in_order(lambda group: group.serial) if isinstance(group.work, Fusion)]
 
-    def leads_to(self, members: Collection[Unit], producers: Collection[Unit]) -> bool:
+    def between(self, first: Group, last: Group) -> list[Group]:
+        """The units that wait for `first`, and that `last` waits for directly."""
+        return [group for group in last.producers if group is not first and self.leads_to([first], [group])]
+
+    def leads_to(self, members: Collection[Group], producers: Collection[Group]) -> bool:
         """Whether one of the producers waits for one of the members, so that merging those would make a cycle."""
         deepest = max((producer.level for producer in producers), default=0)
         seen = set(members)
@@ -109,10 +113,10 @@ class Units:
                     pending.append(consumer)
         return False
 
-    def in_order(self, priority: Callable[[Unit], float]) -> list[Unit]:
+    def in_order(self, priority: Callable[[Group], float]) -> list[Group]:
         """Producers first, and otherwise by priority."""
-        waiting = {unit: len(unit.producers) for unit in self.alive}
-        ready = [(priority(unit), unit.serial, unit) for unit, count in waiting.items() if not count]
+        waiting = {group: len(group.producers) for group in self.alive}
+        ready = [(priority(group), group.serial, group) for group, count in waiting.items() if not count]
         heapq.heapify(ready)
         ordered = []
         while ready:

@@ -6,14 +6,11 @@ from dataclasses import replace
 from fusetrace.ir.nodes import Concat, Graph, Input, Unwritten
 from fusetrace.ir.program import Rejected, Segment
 from fusetrace.ir.section import Access
-from fusetrace.ir.target import MOST_BLOCKS, Target
-from fusetrace.passes.broadcast import analyse_broadcast
-from fusetrace.passes.bundle import common_block_size, modest_target
-from fusetrace.passes.contiguity import analyse_contiguity
-from fusetrace.passes.domain import find_domain
-from fusetrace.passes.schedule import choose_schedule
-from fusetrace.passes.segment.subgraphs import Costing
-from fusetrace.passes.segment.groups import Draft
+from fusetrace.ir.target import MOST_BLOCKS
+from fusetrace.passes.bundle import common_block_size
+from fusetrace.passes.planner import Planner
+from fusetrace.passes.segment.groups import Fusion
+from fusetrace.passes.segment.subgraphs import Subgraphs
 
 _WORTH_TRYING = 1.15
 """How far from the speed of memory the single section must be, which selects among all pieces at every element."""
@@ -21,33 +18,33 @@ _LATENCY_US = 1.5
 """What even the smallest kernel takes."""
 
 
-def piecewise(costing: Costing, draft: Draft) -> tuple[Segment[Graph], ...]:
+def piecewise(subgraphs: Subgraphs, fusion: Fusion) -> tuple[Segment[Graph], ...]:
     """The segments, if the draft makes one concatenation and is faster so. Otherwise none."""
-    output = draft.cutout.outputs[0]
-    concat = costing.nodes[output]
-    floor = draft.scheduled.contiguity.footprint(Access) / costing.target.bytes_per_us
-    if not isinstance(concat, Concat) or draft.scheduled.microseconds < _WORTH_TRYING * floor + _LATENCY_US:
+    output = fusion.subgraph.outputs[0]
+    concat = subgraphs.nodes[output]
+    floor = fusion.scheduled.contiguity.footprint(Access) / subgraphs.target.bytes_per_us
+    if not isinstance(concat, Concat) or fusion.scheduled.microseconds < _WORTH_TRYING * floor + _LATENCY_US:
         return ()
     # Each piece gets whole blocks, of perhaps one element for each thread.
-    if concat.size // common_block_size(costing.target) > MOST_BLOCKS // 2:
+    if concat.size // common_block_size(subgraphs.target) > MOST_BLOCKS // 2:
         return ()
     segments, start, time = [], 0, 0.0
     for piece in concat.operands:
-        loaded = frozenset(draft.cutout.inputs)
-        cutout = costing.cutout([piece], loaded)
-        inputs = cutout.inputs if cutout.body else (piece,)
-        alone = Input(shape=costing.nodes[piece].shape, dtype=concat.dtype, position=0)
-        body = _placed(costing.graph(cutout) if cutout.body else Graph((alone,), (0,)), concat, start)
-        time += _busy_time(body, costing.target)
+        loaded = frozenset(fusion.subgraph.inputs)
+        subgraph = subgraphs.subgraph([piece], loaded)
+        inputs = subgraph.inputs if subgraph.body else (piece,)
+        alone = Input(shape=subgraphs.nodes[piece].shape, dtype=concat.dtype, position=0)
+        body = _placed(subgraphs.graph(subgraph) if subgraph.body else Graph((alone,), (0,)), concat, start)
+        time += _busy_time(body, subgraphs.planner)
         segments.append(Segment(inputs, (output,), body))
         start += alone.shape[concat.axis]
     # What another piece has read comes from L2, in about half the time.
     readers = Counter(node_id for segment in segments for node_id in segment.inputs)
-    sizes = {node_id: min(costing.nodes[node_id].nbytes, concat.nbytes // len(segments)) for node_id in readers}
-    if sum(sizes.values()) < costing.target.l2_bytes / 2:
-        time -= sum((readers[each] - 1) * size for each, size in sizes.items()) / costing.target.bytes_per_us / 2
-    fits = sum(len(segment.inputs) for segment in segments) < costing.target.buffers_per_launch
-    return tuple(segments) if fits and time < draft.scheduled.microseconds else ()
+    sizes = {node_id: min(subgraphs.nodes[node_id].nbytes, concat.nbytes // len(segments)) for node_id in readers}
+    if sum(sizes.values()) < subgraphs.target.l2_bytes / 2:
+        time -= sum((readers[each] - 1) * size for each, size in sizes.items()) / subgraphs.target.bytes_per_us / 2
+    fits = sum(len(segment.inputs) for segment in segments) < subgraphs.target.buffers_per_launch
+    return tuple(segments) if fits and time < fusion.scheduled.microseconds else ()
 
 
 def _placed(piece: Graph, concat: Concat, start: int) -> Graph:
@@ -63,11 +60,7 @@ def _placed(piece: Graph, concat: Concat, start: int) -> Graph:
     return Graph((*piece.nodes, *gaps, replace(concat, operands=(count, piece.outputs[0], count + 1))), (count + 2,))
 
 
-def _busy_time(body: Graph, target: Target) -> float:
+def _busy_time(body: Graph, planner: Planner) -> float:
     """What the piece adds to a launch that is running anyway."""
-    section = find_domain(body)
-    if isinstance(section, Rejected):
-        return float("inf")
-    contiguity = analyse_contiguity(analyse_broadcast(section))
-    scheduled = choose_schedule(contiguity, modest_target(target), threads=common_block_size(target))
+    scheduled = planner.plan(body, threads=common_block_size(planner.target))
     return float("inf") if isinstance(scheduled, Rejected) else max(scheduled.microseconds - _LATENCY_US, 0.01)

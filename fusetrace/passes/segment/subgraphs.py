@@ -1,25 +1,20 @@
-"""Asks the later passes whether some nodes are one kernel, and how long it would take."""
+"""The graph while it is segmented. It cuts out subgraphs, and asks the planner what each would be as a kernel."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from fusetrace.ir.nodes import Fold, Graph, Input, Node, Reduce, Scatter, upstream
 from fusetrace.ir.program import Rejected
-from fusetrace.ir.target import Target
-from fusetrace.passes.broadcast import analyse_broadcast
-from fusetrace.passes.contiguity import analyse_contiguity
-from fusetrace.passes.domain import find_domain
+from fusetrace.ir.schedule import Scheduled
 from fusetrace.passes.manager import blaming
-from fusetrace.passes.schedule import Scheduled
-
-Chooser = Callable[..., Scheduled | Rejected]
+from fusetrace.passes.planner import Planner
 
 _MOST_BUFFERS = 128
 """In one section. NVRTC takes 0.4 s for a sum of 150 arrays, and over 30 s for one of 600."""
 
 
 @dataclass(frozen=True)
-class Cutout:
+class Subgraph:
     """Some nodes of a graph, with what they read and what they write."""
 
     inputs: tuple[int, ...]
@@ -27,11 +22,11 @@ class Cutout:
     outputs: tuple[int, ...]
 
 
-class Costing:
-    """Holds the graph while it is segmented. Answers are remembered by structure, so repeated layers are free."""
+class Subgraphs:
+    """Subgraphs are told apart by their structure, so a repeated layer is not even cut out again."""
 
-    def __init__(self, graph: Graph, target: Target, choose: Chooser) -> None:
-        self.target, self._choose = target, choose
+    def __init__(self, graph: Graph, planner: Planner) -> None:
+        self.planner, self.target = planner, planner.target
         self.nodes: list[Node] = []
         self.users: list[list[int]] = []
         self.order: list[float] = []
@@ -64,57 +59,52 @@ class Costing:
         node = self.nodes[node_id]
         return node.operands[1:] if isinstance(node, Scatter) else node.operands
 
-    def cutout(self, outputs: Sequence[int], loaded: frozenset[int]) -> Cutout:
+    def subgraph(self, outputs: Sequence[int], loaded: frozenset[int]) -> Subgraph:
         body = set(upstream(self.nodes, outputs, loaded))
         ordered = tuple(sorted(body, key=self.order.__getitem__))
         inputs = dict.fromkeys(each for node_id in ordered for each in self.nodes[node_id].operands if each not in body)
-        return Cutout(tuple(inputs), ordered, tuple(sorted(outputs, key=self.order.__getitem__)))
+        return Subgraph(tuple(inputs), ordered, tuple(sorted(outputs, key=self.order.__getitem__)))
 
-    def graph(self, cutout: Cutout) -> Graph:
-        """The cutout on its own. Cutouts of the same structure and source lines get the same object."""
-        key = self._structure(cutout), tuple(self.nodes[node_id].source for node_id in cutout.body)
+    def graph(self, subgraph: Subgraph) -> Graph:
+        """The subgraph as a graph of its own."""
+        key = self._structure(subgraph), tuple(self.nodes[node_id].source for node_id in subgraph.body)
         if key not in self._graphs:
-            local = {node_id: number for number, node_id in enumerate((*cutout.inputs, *cutout.body))}
+            local = {node_id: number for number, node_id in enumerate((*subgraph.inputs, *subgraph.body))}
             nodes: list[Node] = [
                 Input(shape=self.nodes[node_id].shape, dtype=self.nodes[node_id].dtype, position=local[node_id])
-                for node_id in cutout.inputs
+                for node_id in subgraph.inputs
             ]
-            for node in map(self.nodes.__getitem__, cutout.body):
+            for node in map(self.nodes.__getitem__, subgraph.body):
                 nodes.append(replace(node, operands=tuple(local[operand] for operand in node.operands)))
-            self._graphs[key] = Graph(tuple(nodes), tuple(local[output] for output in cutout.outputs))
+            self._graphs[key] = Graph(tuple(nodes), tuple(local[output] for output in subgraph.outputs))
         return self._graphs[key]
 
-    def schedule(self, cutout: Cutout, *, may_split: bool, quick: bool = True) -> Scheduled | Rejected:
-        buffers = len(cutout.inputs) + (self._outputs_if_split(cutout) if may_split else len(cutout.outputs))
+    def schedule(self, subgraph: Subgraph, *, may_split: bool, quick: bool = True) -> Scheduled | Rejected:
+        buffers = len(subgraph.inputs) + (self._outputs_if_split(subgraph) if may_split else len(subgraph.outputs))
         most = min(self.target.buffers_per_launch, _MOST_BUFFERS)
-        if buffers > most and not self._is_one_op(cutout):
+        if buffers > most and not self._is_one_op(subgraph):
             return Rejected(f"it would touch {buffers} arrays, and a kernel may have {most}")
-        key = self._structure(cutout), may_split, quick
+        key = self._structure(subgraph), may_split, quick
         if key not in self._answers:
-            with blaming(self.nodes[node_id] for node_id in cutout.body):
-                section = find_domain(self.graph(cutout))
-                if isinstance(section, Rejected):
-                    self._answers[key] = section
-                else:
-                    contiguity = analyse_contiguity(analyse_broadcast(section))
-                    self._answers[key] = self._choose(contiguity, self.target, may_split=may_split, quick=quick)
+            with blaming(self.nodes[node_id] for node_id in subgraph.body):
+                self._answers[key] = self.planner.plan(self.graph(subgraph), may_split=may_split, quick=quick)
         return self._answers[key]
 
-    def _outputs_if_split(self, cutout: Cutout) -> int:
+    def _outputs_if_split(self, subgraph: Subgraph) -> int:
         """A reduction that is left in parts writes all of its reducer's tuple, however little of it is wanted."""
-        outputs = [self.nodes[node_id] for node_id in cutout.outputs]
+        outputs = [self.nodes[node_id] for node_id in subgraph.outputs]
         widths = {node.family: len(node.reducer.identities) for node in outputs if isinstance(node, Reduce)}
         return sum(widths.values()) + sum(not isinstance(node, Reduce) for node in outputs)
 
-    def _is_one_op(self, cutout: Cutout) -> bool:
-        nodes = ((node_id, self.nodes[node_id]) for node_id in cutout.body)
+    def _is_one_op(self, subgraph: Subgraph) -> bool:
+        nodes = ((node_id, self.nodes[node_id]) for node_id in subgraph.body)
         ops = {node.family if isinstance(node, Fold) else each for each, node in nodes if node.operands}
         return len(ops) <= 1
 
-    def _structure(self, cutout: Cutout) -> object:
-        local = {node_id: number for number, node_id in enumerate((*cutout.inputs, *cutout.body))}
+    def _structure(self, subgraph: Subgraph) -> object:
+        local = {node_id: number for number, node_id in enumerate((*subgraph.inputs, *subgraph.body))}
         return (
-            tuple((self.nodes[node_id].shape, self.nodes[node_id].dtype.name) for node_id in cutout.inputs),
-            tuple((self._kinds[each], *map(local.__getitem__, self.nodes[each].operands)) for each in cutout.body),
-            tuple(local[output] for output in cutout.outputs),
+            tuple((self.nodes[node_id].shape, self.nodes[node_id].dtype.name) for node_id in subgraph.inputs),
+            tuple((self._kinds[each], *map(local.__getitem__, self.nodes[each].operands)) for each in subgraph.body),
+            tuple(local[output] for output in subgraph.outputs),
         )

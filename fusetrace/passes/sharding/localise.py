@@ -6,9 +6,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from fusetrace.passes.sharding.locality import local_access, whole_along
-from fusetrace.passes.sharding.movement import CrossesShards, ShardBuilder
-from fusetrace.passes.sharding.splits import WHOLE, Splits, local_shape
 from fusetrace.ir.index import ZERO
 from fusetrace.ir.nodes import (
     Concat,
@@ -23,8 +20,11 @@ from fusetrace.ir.nodes import (
     Scatter,
     View,
     coordinates,
+    plain_monoid,
 )
-from fusetrace.ir.reducers import plain_monoid
+from fusetrace.passes.sharding.locality import local_access, whole_along
+from fusetrace.passes.sharding.movement import CrossesShards, ShardBuilder
+from fusetrace.passes.sharding.splits import WHOLE, Splits, local_shape
 from fusetrace.tracer.complex import values
 
 

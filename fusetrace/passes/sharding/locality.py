@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from fusetrace.passes.sharding.splits import WHOLE, Split, Splits, local_shape, split_of
 from fusetrace.ir.index import Index, Var, of, variables_of
 from fusetrace.ir.nodes import Shape, axis_vars, coordinates
+from fusetrace.passes.sharding.splits import WHOLE, Split, Splits, local_shape, split_of
 
 
 @dataclass(frozen=True)

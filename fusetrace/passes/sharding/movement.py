@@ -7,11 +7,11 @@ from typing import Any, Literal
 import jax.numpy as jnp
 from jax import lax
 
-from fusetrace.passes.sharding.splits import WHOLE, Split, Splits, device_groups
 from fusetrace.ir.builder import Builder
 from fusetrace.ir.dtypes import BOOL, I32, NO_VALUE, DType
 from fusetrace.ir.index import of
 from fusetrace.ir.nodes import Call, Gather, Result, Shape, coordinates, position_var
+from fusetrace.passes.sharding.splits import WHOLE, Split, Splits, device_groups
 
 DEVICE_AXIS = "fusetrace_devices"
 """The one mesh axis, over all devices, that the collectives name."""

@@ -1,63 +1,6 @@
-"""Simplify a graph without changing any value.
+"""The `simplify` pass, and `rewrite`, with which the other graph passes are written."""
 
-Afterwards there is no dead or repeated node, no empty computation and no view of a view, and maps and
-folds have no axis of extent 1, nor one along which all their operands are broadcast.
-"""
-
-from collections.abc import Callable, Mapping
-from dataclasses import replace
-
-from fusetrace.ir.nodes import Call, Graph, Input, Node
-from fusetrace.ir.target import Target
+from fusetrace.passes.simplify.rewriting import Rule, rewrite, simplify
 from fusetrace.passes.simplify.simplifier import Simplifier
 
-Rule = Callable[[Simplifier, int, Node], int]
-"""Given a node's old id and the node with its new operands, builds what replaces it."""
-
 __all__ = ["Rule", "Simplifier", "rewrite", "simplify"]
-
-
-def simplify(graph: Graph, target: Target) -> Graph:
-    return rewrite(graph, lambda builder, _, node: builder.add(node))
-
-
-def rewrite(graph: Graph, rule: Rule) -> Graph:
-    """Rebuild a graph in order, simplifying whatever the rule builds."""
-    builder = Simplifier()
-    new_ids: list[int] = []
-    for node_id, node in enumerate(graph.nodes):
-        builder.source = node.source
-        new_ids.append(rule(builder, node_id, _renumbered(node, new_ids.__getitem__)))
-    return without_dead_nodes(builder.graph([new_ids[output] for output in graph.outputs]))
-
-
-def with_replacements(graph: Graph, replacements: Mapping[int, int]) -> Graph:
-    """The graph with the users of some nodes reading others instead. A replacement moves up to its first user."""
-    builder = Simplifier()
-    new_ids: dict[int, int] = {}
-    for root in range(len(graph.nodes)):
-        pending = [replacements.get(root, root)]
-        while pending:
-            node = graph[pending[-1]]
-            operands = [replacements.get(each, each) for each in node.operands]
-            if missing := [each for each in operands if each not in new_ids]:
-                pending += missing
-            elif (node_id := pending.pop()) not in new_ids:
-                new_ids[node_id] = builder.add(replace(node, operands=tuple(new_ids[each] for each in operands)))
-    return without_dead_nodes(builder.graph([new_ids[replacements.get(each, each)] for each in graph.outputs]))
-
-
-def without_dead_nodes(graph: Graph) -> Graph:
-    live = set(graph.outputs)
-    for node_id in reversed(range(len(graph.nodes))):
-        node = graph[node_id]
-        if node_id in live or isinstance(node, Input) or (isinstance(node, Call) and node.effectful):
-            live.update((node_id, *node.operands))
-    new_ids = {old: new for new, old in enumerate(sorted(live))}
-    nodes = tuple(_renumbered(graph[old], new_ids.__getitem__) for old in new_ids)
-    return Graph(nodes, tuple(new_ids[output] for output in graph.outputs))
-
-
-def _renumbered(node: Node, new_id: Callable[[int], int]) -> Node:
-    operands = tuple(map(new_id, node.operands))
-    return node if operands == node.operands else replace(node, operands=operands)

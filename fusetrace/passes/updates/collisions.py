@@ -6,8 +6,8 @@ from dataclasses import replace
 from fusetrace.ir.builder import Builder
 from fusetrace.ir.dtypes import F32, I32
 from fusetrace.ir.index import ZERO, Index, flatten, of, unflatten
-from fusetrace.ir.nodes import Gather, Scatter, axis_vars, coordinates, position_var
-from fusetrace.ir.reducers import plain_monoid, simple
+from fusetrace.ir.nodes import Gather, Scatter, axis_vars, coordinates, plain_monoid, position_var
+from fusetrace.ir.reducers import simple
 from fusetrace.ir.target import KIB
 from fusetrace.passes.simplify.shapes import only_axes, varying_axes
 

@@ -20,7 +20,8 @@ from fusetrace.ir.nodes import (
     position_var,
     upstream,
 )
-from fusetrace.passes.simplify import rewrite, with_replacements
+from fusetrace.passes.simplify import rewrite
+from fusetrace.passes.simplify.rewriting import with_replacements
 from fusetrace.passes.simplify.shapes import behind_reshape, only_axes, varying_axes
 
 

@@ -9,8 +9,8 @@ from collections import OrderedDict
 from collections.abc import Sequence
 
 from fusetrace.errors import KernelError
-from fusetrace.ir.target import MOST_BLOCKS, Target
 from fusetrace.ir.plan import Kernel
+from fusetrace.ir.target import MOST_BLOCKS, Target
 from fusetrace.runtime import cache, gxx
 from fusetrace.runtime.emulator import toolchain
 

@@ -10,15 +10,15 @@ import jax
 import numpy as np
 
 from fusetrace import compat
-from fusetrace.frontend.primitives import strided
 from fusetrace.frontend.compilation.compiler import compile_jaxpr, plan_of
 from fusetrace.frontend.compilation.failures import lines_of
 from fusetrace.frontend.options import Options
+from fusetrace.frontend.primitives import strided
 from fusetrace.ir.control_flow import run_control_flow
 from fusetrace.ir.interpreter import evaluate
 from fusetrace.ir.nodes import Call, ControlFlow, Graph, Input, Loop, Node, Result, upstream
-from fusetrace.ir.program import Evaluate
 from fusetrace.ir.plan import Launch, Plan
+from fusetrace.ir.program import Evaluate
 from fusetrace.runtime import bridge
 from fusetrace.runtime.backends import resolve_backend, target_for
 from fusetrace.runtime.execute import execute

@@ -9,8 +9,8 @@ import jax
 
 from fusetrace.errors import FusetraceError
 from fusetrace.frontend.jit import Jitted, jit
-from fusetrace.frontend.stages.lowered import Lowered
 from fusetrace.frontend.options import Options, as_target
+from fusetrace.frontend.stages.lowered import Lowered
 from fusetrace.testing.checker.blame import blame
 from fusetrace.testing.checker.oracle import Oracle
 

@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterator
 
 from fusetrace.frontend.stages.lowered import Lowered
-from fusetrace.ir.section import Apply, Folded
 from fusetrace.ir.schedule import PIECES, Scheduled, folded_by
+from fusetrace.ir.section import FoldValue, MapValue
 from fusetrace.testing.fuzzer.program import Program, Value
 
 
@@ -47,9 +47,9 @@ def _of_section(scheduled: Scheduled) -> Iterator[str]:
     for value in scheduled.section.values:
         yield f"value: {type(value).__name__}"
         yield f"dtype: {value.dtype.name}"
-        if isinstance(value, Apply):
+        if isinstance(value, MapValue):
             yield f"op: {value.op}"
-        if isinstance(value, Folded):
+        if isinstance(value, FoldValue):
             tilings = [schedule.tilings[number] for number in folded_by(schedule, value)]
             spanned = (piece for piece in PIECES for tiling in tilings if getattr(tiling, piece) > 1)
             yield from (f"fold: {type(value).__name__} across {piece}s" for piece in spanned)

@@ -7,10 +7,7 @@ and products so long that whether they overflow depends on their order.
 import math
 from collections.abc import Callable
 
-from fusetrace.testing.fuzzer import forms
-from fusetrace.testing.fuzzer import loops
-from fusetrace.testing.fuzzer import products
-from fusetrace.testing.fuzzer import updates
+from fusetrace.testing.fuzzer import forms, loops, products, updates
 from fusetrace.testing.fuzzer.arrays import RandomArray
 from fusetrace.testing.fuzzer.draft import Draft, Unsuitable
 from fusetrace.testing.fuzzer.program import Value

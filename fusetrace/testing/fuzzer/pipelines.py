@@ -2,26 +2,29 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from random import Random
+from typing import Any
 
+from fusetrace.ir.analyses import Contiguity
 from fusetrace.ir.dtypes import NO_VALUE
 from fusetrace.ir.nodes import Call, Graph, Input, Node, Result
 from fusetrace.ir.program import Bundle, Evaluate, Program, Rejected, Segment
-from fusetrace.ir.section import Access, Folded
+from fusetrace.ir.schedule import Schedule, Scheduled, Tiling, folded_by, greatest_shift
+from fusetrace.ir.section import Access, FoldValue
 from fusetrace.ir.target import Target
-from fusetrace.kernels.lower import lower
-from fusetrace.pipeline import Pipeline
-from fusetrace.passes.contiguity import Contiguity
-from fusetrace.passes.index import derive_indices
+from fusetrace.passes.index.derive import derive_indices
+from fusetrace.passes.kernel.shared_memory import allocate_shared_memory
+from fusetrace.passes.lower.routine import lower
 from fusetrace.passes.manager import Pass
-from fusetrace.passes.schedule import Schedule, Scheduled, Tiling, choose_schedule, ranked_schedules
+from fusetrace.passes.planner import Planner
 from fusetrace.passes.schedule.candidates import ceil_div
 from fusetrace.passes.schedule.edit import with_schedule
 from fusetrace.passes.schedule.keep import row_values
-from fusetrace.ir.schedule import folded_by, greatest_shift
-from fusetrace.passes.segment import segment
+from fusetrace.passes.schedule.search import ranked_schedules
+from fusetrace.passes.segment.segmenter import segment
+from fusetrace.pipeline import Pipeline
 
 _MOST_ELEMENTS = 64
 """For one thread at a time. More only takes longer to compile."""
@@ -37,7 +40,7 @@ Edit = Callable[[Random, Schedule, Contiguity], Schedule]
 def random_pipeline(seed: int) -> Pipeline:
     """The default passes, but with kernels cut and merged at random, and a random legal schedule for each."""
     cut = Pass("cut", lambda graph, _: _cut_at_random(Random(seed), graph))
-    merge = Pass("segment", lambda graph, target: segment(graph, target, functools.partial(_misjudged, Random(seed))))
+    merge = Pass("segment", lambda graph, target: segment(graph, target, _Misjudging(target, Random(seed))))
     schedule = Pass("schedule", lambda program, target: _schedule_at_random(Random(seed), program, target))
     return Pipeline.default().insert(cut, before="segment").replace(merge).replace(schedule)
 
@@ -66,31 +69,38 @@ def _any_candidate(rng: Random, contiguity: Contiguity, target: Target, may_spli
     """One of the scheduler's own, good or bad."""
     ranked = ranked_schedules(contiguity, target, may_split=may_split, breadth=1)
     candidates = [each for each in ranked if _is_modest(each.schedule, contiguity)]
-    return rng.choice(candidates) if candidates else choose_schedule(contiguity, target, may_split=may_split)
+    return rng.choice(candidates) if candidates else Planner(target).schedule(contiguity, may_split=may_split)
 
 
-def _misjudged(
-    rng: Random, contiguity: Contiguity, target: Target, *, may_split: bool, quick: bool
-) -> Scheduled | Rejected:
-    """With a random time, so that any legal merge may be made or refused, unless it would take minutes to emulate."""
-    chosen = _any_candidate(rng, contiguity, target, may_split)
-    if isinstance(chosen, Rejected):
-        return chosen
-    # Merging work over unrelated axes multiplies their extents.
-    points = math.prod(axis.extent for axis in contiguity.section.axes)
-    return replace(chosen, microseconds=rng.uniform(1, 20) + points // _POINTS_PER_US)
+class _Misjudging(Planner):
+    """Gives random times, so that any legal merge may be made or refused, unless it would take minutes to emulate."""
+
+    def __init__(self, target: Target, rng: Random) -> None:
+        super().__init__(target)
+        self._rng = rng
+
+    def schedule(
+        self, contiguity: Contiguity, *, may_split: bool = False, threads: int | None = None, quick: bool = False
+    ) -> Scheduled | Rejected:
+        if threads:
+            return super().schedule(contiguity, threads=threads, quick=quick)
+        chosen = _any_candidate(self._rng, contiguity, self.target, may_split)
+        if isinstance(chosen, Rejected):
+            return chosen
+        # Merging work over unrelated axes multiplies their extents.
+        points = math.prod(axis.extent for axis in contiguity.section.axes)
+        return replace(chosen, microseconds=self._rng.uniform(1, 20) + points // _POINTS_PER_US)
+
+    def answers_about(self, graphs: Iterable[Graph]) -> tuple[()]:
+        return ()
 
 
 def _schedule_at_random(rng: Random, program: Program[Contiguity], target: Target) -> Program[Scheduled]:
     def scheduled(step: Bundle[Contiguity]) -> Bundle[Scheduled]:
         # The pieces of a concatenation must agree on a block size, which the "bundle" pass then chooses.
         edits = _EDITS if len(step.segments) == 1 else 0
-        return Bundle(
-            tuple(
-                Segment(each.inputs, each.outputs, _random_schedule(rng, each.work, target, edits), each.boundaries)
-                for each in step.segments
-            )
-        )
+        segments: list[Segment[Any]] = list(step.segments)
+        return Bundle(tuple(replace(each, work=_random_schedule(rng, each.work, target, edits)) for each in segments))
 
     return Program(program.graph, tuple(s if isinstance(s, Evaluate) else scheduled(s) for s in program.steps))
 
@@ -106,20 +116,20 @@ def _random_schedule(rng: Random, contiguity: Contiguity, target: Target, edits:
         edited = with_schedule(contiguity, schedule, target) if _is_modest(schedule, contiguity) else None
         if isinstance(edited, Scheduled):
             legal.append(edited)
-    # Only lowering tells how much shared memory a schedule takes.
+    # Only the allocation tells how much shared memory a schedule takes.
     fitting = (each for each in legal[:0:-1] if _shared_bytes(each, target) <= target.shared_bytes_per_block)
     return next(fitting, start)
 
 
 def _shared_bytes(scheduled: Scheduled, target: Target) -> int:
-    return lower(derive_indices(scheduled), target).shared_bytes
+    return allocate_shared_memory(lower(derive_indices(scheduled), target), target).shared_bytes
 
 
 def _is_modest(schedule: Schedule, contiguity: Contiguity) -> bool:
     """Whether the emulator compiles and runs it quickly, and no thread's sum is so long as to lose accuracy."""
-    for _, fold in contiguity.section.of_kind(Folded):
+    for _, fold in contiguity.section.of_kind(FoldValue):
         folded = [schedule.tilings[number] for number in folded_by(schedule, fold)]
-        rounds = fold.dtype.is_float and fold.reducer.name not in ("max", "min")
+        rounds = fold.dtype.is_float and fold.reducer.op not in ("max", "min")
         if rounds and math.prod(each.step * each.rep * each.lane for each in folded) > _LONGEST_SUM:
             return False
     elements = overshoot = 1.0

@@ -12,8 +12,8 @@ import jax
 
 from fusetrace.frontend.stages.lowered import Lowered
 from fusetrace.ir.target import Target, constructor_text
-from fusetrace.testing.fuzzer.arrays import RandomArray
 from fusetrace.testing.checker.checking import check_and_lower
+from fusetrace.testing.fuzzer.arrays import RandomArray
 from fusetrace.testing.fuzzer.pipelines import random_pipeline
 
 IMPORTS = """\

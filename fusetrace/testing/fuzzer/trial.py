@@ -13,11 +13,11 @@ from fusetrace.frontend.stages.lowered import Lowered
 from fusetrace.runtime.backends import resolve_backend, target_for
 from fusetrace.runtime.source import without_comment_lines
 from fusetrace.testing.checker.checking import MismatchError
+from fusetrace.testing.checker.xla import jit_reference
 from fusetrace.testing.fuzzer.features import features
 from fusetrace.testing.fuzzer.generate import at_another_extent, random_program
 from fusetrace.testing.fuzzer.minimise import minimise
 from fusetrace.testing.fuzzer.program import Program
-from fusetrace.testing.checker.xla import jit_reference
 
 
 @dataclass(frozen=True)

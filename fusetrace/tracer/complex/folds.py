@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from fusetrace.ir.builder import Builder
 from fusetrace.ir.dtypes import DType
@@ -13,12 +13,9 @@ from fusetrace.ir.pairs import is_complex
 from fusetrace.ir.reducers import make_reducer
 from fusetrace.tracer.complex import arithmetic, exponentials
 from fusetrace.tracer.complex.values import Complex, from_nodes, join, split
-from fusetrace.tracer.equation import Equation, Rule
+from fusetrace.tracer.equation import Equation, Importer, Rule
 from fusetrace.tracer.views import flip
 from fusetrace.tracer.windows import Windows
-
-if TYPE_CHECKING:
-    from fusetrace.tracer.importer import Importer
 
 _MONOIDS: dict[str, tuple[Callable[[Complex, Complex], Complex], tuple[float, float]]] = {
     "prod": (arithmetic.multiply, (1, 0)),

@@ -1,0 +1,397 @@
+"""Prints a routine as a CUDA device function. All that it does has been decided by then."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+
+from fusetrace.codegen.functions import combiner_name, reducer_name
+from fusetrace.codegen.indices import IndexPrinter
+from fusetrace.codegen.scalar import expression, literal
+from fusetrace.codegen.variables import Path, Variable, Variables, is_spelt_out, updated_pairs, updates_point_by_point
+from fusetrace.ir.dtypes import BF16, F16, F32, F64, I32, U32, U64, DType
+from fusetrace.ir.index import Index, Var, constant, of
+from fusetrace.ir.kernel import ops
+from fusetrace.ir.kernel.routine import Routine
+from fusetrace.ir.kernel.values import Digit, Level, Space, Value, point_number, volume
+from fusetrace.ir.nodes import Source, plain_monoid
+
+_ADDED_ATOMICALLY = (F16, BF16, F32, F64, I32, U32, U64)
+_BARRIERS = {
+    ops.Scope.BLOCK: "__syncthreads",
+    ops.Scope.CLUSTER: "cluster_sync",
+    ops.Scope.CLUSTER_ARRIVE: "cluster_arrive",
+    ops.Scope.CLUSTER_WAIT: "cluster_wait",
+}
+
+
+def parameters(routine: Routine) -> list[tuple[str, str]]:
+    """The type and name of each pointer that its function takes."""
+    inputs = [(f"const {value.dtype}::storage*", value.name) for _, value in routine.inputs]
+    return inputs + [(f"{value.dtype}::storage*", value.name) for value in routine.outputs]
+
+
+def define_routine(name: str, routine: Routine) -> Iterator[str]:
+    """The function takes the number of its block, then the size if it has one, and then its arrays."""
+    numbers = ["block", *([routine.grid.size[0].name] if routine.grid.size else [])]
+    counts = ", ".join(f"const {routine.index_type.register} {number}" for number in numbers)
+    arrays = "".join(f",\n    {kind} __restrict__ {array}" for kind, array in parameters(routine))
+    yield from (f"// {line}" for line in routine.summary)
+    yield f"DEVICE void {name}({counts}{arrays}) {{"
+    yield from _indented(_Printer(routine).lines())
+    yield "}\n"
+
+
+def uses_atomic_add(op: ops.StoreOp) -> bool:
+    is_sum = op.combiner is not None and plain_monoid(op.combiner) == "add"
+    return op.is_atomic and is_sum and op.operands[0].dtype in _ADDED_ATOMICALLY
+
+
+def quoted(source: Source) -> str:
+    """One comment line. Nothing in the user's text can end it early, or continue it onto the next line."""
+    name = source.file.replace("\\", "/").rpartition("/")[2]
+    text = f"{name}:{source.line} `{source.text.strip()[:160]}`"
+    return "// " + "".join(char if " " <= char <= "~" else char.encode("unicode_escape").decode() for char in text)
+
+
+class _Printer:
+    def __init__(self, routine: Routine) -> None:
+        self._routine, self._counter = routine, routine.index_type.register
+        self._variables = Variables(routine.body)
+        loops = (op.digit for op in ops.walk(routine.body) if isinstance(op, ops.UnrolledOp))
+        vectors = {digit.var for digit in loops if digit.level is Level.REGISTER}
+        self._indices = IndexPrinter(routine.grid.size[0] if routine.grid.size else None, vectors)
+        self._undeclared: set[Value] = set()
+        """The results of the present op that its first assignment declares."""
+
+    def lines(self) -> Iterator[str]:
+        grid, index = self._routine.grid, self._indices.index
+        yield f"const {self._counter} {grid.thread.var} = threadIdx.x;"
+        for digit in grid.digits:
+            whole = grid.thread.var if digit.level is Level.THREAD else Var("block", grid.blocks)
+            yield f"const {self._counter} {digit.var} = {index(_digit_of(whole, digit))};"
+        for var, first, second in grid.minima:
+            yield f"const {self._counter} {var} = {index(first)} < {index(second)} ? {index(first)} : {index(second)};"
+        for value, offset in self._routine.allocations:
+            yield f"auto* {value.name} = ({_stored_type(value)}*)(smem + {offset});"
+        yield from self._region(self._routine.body, ())
+
+    # Variables
+
+    def _text(self, value: Value) -> str:
+        """The value's element at the present point of the loops."""
+        match self._variables.spelt_out.get(value):
+            case ops.ConstantOp(bits=bits):
+                is_scalar = isinstance(value.element, DType)
+                return literal(bits, value.dtype) if is_scalar else f"{reducer_name(value.reducer)}::identity()"
+            case ops.ExtractOp(operands=(vectors,), index=index) if vectors.is_packed:
+                return f"{self._name(vectors)}[{self._indices.index(self._vector_start(vectors) + index)}]"
+            case ops.ExtractOp(operands=(states,), index=index):
+                return f"{self._text(states)}.v{index.constant}"
+            case ops.MapOp(operands=(operand,)):
+                return self._text(operand)
+        dimensions = self._variables.of[value].dimensions
+        if value.is_packed:
+            return f"{self._name(value)}[{self._indices.index(point_number(dimensions))}]"
+        return self._name(value) + _subscripts(dimensions)
+
+    def _name(self, value: Value) -> str:
+        return self._variables.of[value].value.name
+
+    def _vector_start(self, pack: Value) -> Index:
+        *outer, element = self._variables.of[pack].dimensions
+        return point_number(outer) * element.var.extent
+
+    def _row(self, vectors: Value) -> str:
+        """The array of the present vector's elements."""
+        return self._name(vectors) + _subscripts(self._variables.of[vectors].dimensions[:-1])
+
+    def _declare(self, variable: Variable, op: ops.KernelOp) -> Iterator[str]:
+        value, dimensions, first = variable.value, variable.dimensions, variable.first
+        if value.is_packed and isinstance(op, ops.PackOp) and dimensions:
+            self._undeclared.add(value)
+        elif value.is_packed:
+            yield f"Pack<{value.dtype}, {volume(dimensions)}> {value.name} = {self._name(first) if first else '{}'};"
+        elif dimensions:
+            extents = "".join(f"[{digit.var.extent}]" for digit in dimensions)
+            yield f"{_register_type(value)} {value.name}{extents}{' = {}' * (value in self._variables.inserted)};"
+            yield from self._copy(value, first) if first else ()
+        elif first:
+            yield f"{_register_type(value)} {value.name} = {self._text(first)};"
+        elif value in op.results:
+            self._undeclared.add(value)
+        else:
+            yield f"{_register_type(value)} {value.name};"
+
+    def _assign(self, value: Value, text: str, *, is_final: bool = True) -> str:
+        if value not in self._undeclared:
+            return f"{self._text(value)} = {text};"
+        self._undeclared.remove(value)
+        is_constant = is_final and not self._variables.of[value].is_reassigned
+        return f"{'const ' * is_constant}{_register_type(value)} {value.name} = {text};"
+
+    def _copy(self, target: Value, source: Value) -> Iterator[str]:
+        """All of the target's elements."""
+        if self._variables.of.get(source) is self._variables.of[target]:
+            return
+        if target.is_packed:
+            yield f"{self._name(target)} = {self._name(source)};"
+        else:
+            yield from self._loops(target.layout.in_thread, [f"{self._text(target)} = {self._text(source)};"])
+
+    def _indices_of(self, op: ops.IndexedOp) -> IndexPrinter:
+        """A position is widened first, so that no product with a stride overflows."""
+        wide = self._routine.index_type
+        spellings = {
+            var: f"({wide.register})" * (value.dtype != wide) + self._text(value) for var, value in op.positions
+        }
+        return replace(self._indices, spellings=spellings) if spellings else self._indices
+
+    # Control
+
+    def _region(self, body: Sequence[ops.KernelOp], outer: Path) -> Iterator[str]:
+        last_quoted = None
+        for number, op in enumerate(body):
+            if is_spelt_out(op):
+                continue
+            if op.source and op.source != last_quoted:
+                yield quoted(last_quoted := op.source)
+            for variable in self._variables.declared_at.get((*outer, number), ()):
+                yield from self._declare(variable, op)
+            if isinstance(op, ops.RegionOp):
+                yield from self._loop(op, (*outer, number))
+                last_quoted = None
+            else:
+                yield from self._op(op)
+
+    def _loop(self, op: ops.RegionOp, path: Path) -> Iterator[str]:
+        var, condition, body = op.digit.var, self._indices.condition(op.guards), list(self._region(op.body, path))
+        if isinstance(op, ops.UnrolledOp):
+            yield from self._loops([op.digit], [f"if (!({condition})) break;"] * bool(condition) + body)
+            return
+        assert isinstance(op, ops.LoopOp)
+        body += [line for pair in zip(op.carries, op.nexts, strict=True) for line in self._copy(*pair)]
+        yield "#pragma unroll 1"
+        yield from _block(f"for ({self._counter} {var} = 0; {condition or f'{var} < {var.extent}'}; ++{var})", body)
+
+    def _loops(self, digits: Sequence[Digit], body: Iterable[str]) -> list[str]:
+        lines = list(body)
+        for var in (digit.var for digit in reversed(digits)):
+            lines = [
+                "#pragma unroll",
+                *_block(f"for ({self._counter} {var} = 0; {var} < {var.extent}; ++{var})", lines),
+            ]
+        return lines
+
+    # Ops
+
+    def _op(self, op: ops.KernelOp) -> Iterable[str]:
+        match op:
+            case ops.MapOp():
+                operands, dtypes = [self._text(each) for each in op.operands], [each.dtype for each in op.operands]
+                text = expression(op.op, operands, dtypes, op.result.dtype, op.attrs, rounded=op.is_rounded)
+                return [self._assign(op.result, text)]
+            case ops.IotaOp():
+                return [self._assign(op.result, self._indices_of(op).index(op.index))]
+            case ops.MaskOp():
+                return [self._assign(op.result, self._indices_of(op).condition(op.guards) or "true")]
+            case ops.PositionOp():
+                operand = self._text(op.operands[0])
+                # ptxas miscompiles some clamps that test in the other order; see `runtime.miscompiles`.
+                return [
+                    self._assign(op.result, f"{operand} >= {op.limit} ? {op.limit - 1} : {operand} < 0 ? 0 : {operand}")
+                ]
+            case ops.ExtractOp():
+                index, span = self._indices_of(op).index, op.result.layout.digits[-1].var.extent - op.alignment
+                arguments = f"{self._name(op.result)}, {index(self._vector_start(op.result))}, {index(op.index)}"
+                return [f"realign<{op.alignment}, {span}>({arguments});"]
+            case ops.InsertOp():
+                pairs = zip(op.offsets, op.operands, strict=True)
+                return [
+                    f"{self._row(op.result)}[{self._indices.index(at)}] = {self._text(each)};" for at, each in pairs
+                ]
+            case ops.PackOp():
+                return [self._pack(op)]
+            case ops.LoadOp():
+                return self._load(op)
+            case ops.StoreOp():
+                return self._store(op)
+            case ops.CopyOp():
+                stash, pack = (*op.operands, *op.results)
+                step, saves = (
+                    self._indices.index(point_number(stash.layout.at(Level.STEP))),
+                    str(not op.results).lower(),
+                )
+                return [f"stash<{self._routine.grid.threads}, {saves}>({self._name(pack)}, {stash.name}, {step});"]
+            case ops.AccumulateOp():
+                return self._accumulate(op)
+            case ops.AbsorbOp():
+                return [*self._start_updates(op), *_when(self._indices.condition(op.guards), self._absorb(*op.results))]
+            case ops.ReduceOp():
+                return self._reduce(op)
+            case ops.ScanOp():
+                return self._scan(op)
+            case ops.BarrierOp():
+                return [f"{_BARRIERS[op.scope]}();"]
+            case ops.FenceOp():
+                return [f"{self._name(pack)}.stay_packed();" for pack in op.operands] or ["issue_loads();"]
+        raise TypeError(f"there is no CUDA C for a {type(op).__name__}")
+
+    def _pack(self, op: ops.PackOp) -> str:
+        (operand,), pack = op.operands, op.result
+        if pack in self._undeclared:
+            self._undeclared.remove(pack)
+            return (
+                f"const auto {pack.name} = {'rounded' if op.rounds else 'packed'}<{pack.dtype}>({self._row(operand)});"
+            )
+        place = self._indices.index(point_number(self._variables.of[pack].dimensions))
+        return f"{self._name(pack)}.set({place}, {self._text(operand)});"
+
+    def _load(self, op: ops.LoadOp) -> list[str]:
+        indices, pack, calls = self._indices_of(op), op.result, []
+        for offset, width, may_overrun in op.chunks:
+            target = f"{self._name(pack)}, {indices.index(self._vector_start(pack) + offset)}"
+            arguments = f"{target}, {op.operands[0].name}, {indices.index(op.index + offset)}"
+            if may_overrun:
+                calls.append(f"load_within<{width}>({arguments}, {indices.index(op.size)});")
+            else:
+                calls.append(f"load<{width}>({arguments});")
+        return _when(indices.condition(op.guards), calls)
+
+    def _store(self, op: ops.StoreOp) -> list[str]:
+        indices, (memory, stored, *masks) = self._indices_of(op), op.operands
+        condition = " && ".join(filter(None, [*map(self._text, masks), indices.condition(op.guards)]))
+        if not stored.is_packed:
+            slot = f"{memory.name}[{indices.index(op.index)}]"
+            slot = f"*cluster_peer(&{slot}, {indices.index(op.rank)})" if memory.space is Space.CLUSTER else slot
+            return _when(condition, [f"{slot} = {_stored_type(memory)}::of({self._text(stored)});"])
+
+        def write(offset: Index, width: int) -> str:
+            source = f"{self._name(stored)}, {indices.index(self._vector_start(stored) + offset)}"
+            return f"{_store_function(op, width)}({memory.name}, {indices.index(op.index + offset)}, {source});"
+
+        lines = [write(constant(chunk.offset), chunk.width) for chunk in op.chunks]
+        if op.partial:
+            singles = _when(indices.condition(op.partial.exists), [write(offset, 1) for offset in op.partial.offsets])
+            whole = _block(f"if ({indices.condition(op.partial.is_whole)})", lines)
+            lines = [*whole[:-1], *_block("} else", self._loops(op.partial.digits, singles))]
+        return _when(condition, lines)
+
+    # Folds
+
+    def _start_updates(self, op: ops.KernelOp) -> list[str]:
+        """Sets the results that have variables of their own to the operands that they start as."""
+        pairs = updated_pairs(op) if updates_point_by_point(op) else []
+        own = [(new, old) for new, old in pairs if self._variables.of.get(old) is not self._variables.of[new]]
+        return [self._assign(new, self._text(old)) for new, old in own]
+
+    def _accumulate(self, op: ops.AccumulateOp) -> list[str]:
+        lines = self._start_updates(op)
+        reducer, state, condition = (
+            reducer_name(op.result.reducer),
+            self._text(op.result),
+            self._indices.condition(op.guards),
+        )
+        parts = ", ".join(map(self._text, op.operands[1:]))
+        element = f"{{{parts}}}" if isinstance(op.operands[1].element, DType) else parts
+        if op.is_dot:
+            return lines + _when(
+                condition, [f"{state}.v0 = fma{'f' * (op.operands[1].dtype == F32)}({parts}, {state}.v0);"]
+            )
+        if op.is_ascending:
+            return lines + _when(condition, [f"{state} = {reducer}::combine_ascending({state}, {element});"])
+        if condition and (len(op.operands) > 2 or op.results[1:]):
+            # Too long to be predicated: a branch for every element would cost more than taking in the identity.
+            condition, element = "", f"{condition} ? {reducer}::State{element} : {reducer}::identity()"
+        lines += _when(condition, [f"{state} = {reducer}::combine({state}, {element});"])
+        return lines + [self._assign(prefixes, state) for prefixes in op.results[1:]]
+
+    def _absorb(self, total: Value, rest: Value) -> list[str]:
+        reducer, into, moved = reducer_name(total.reducer), self._text(total), self._text(rest)
+        if total.reducer.is_sum:
+            return [f"absorb({into}.v0, {moved}.v0);"]
+        return [f"{into} = {reducer}::combine({into}, {moved});", f"{moved} = {reducer}::identity();"]
+
+    def _reduce(self, op: ops.ReduceOp) -> list[str]:
+        reducer, operand = reducer_name(op.result.reducer), op.operands[0]
+        if op.via is ops.Via.SHUFFLES:
+            text = self._text(operand)
+            for digit in op.over:
+                text = f"warp_fold<{reducer}, {digit.stride}, {digit.var.extent}>({text})"
+            return [self._assign(op.result, text)]
+        (digit,), slots = op.over, f"&{operand.name}[{self._indices.index(op.index)}]"
+        if op.via is ops.Via.SLOTS_BY_WARP:
+            text = f"warp_fold_slots<{reducer}, {digit.var.extent}>({slots})"
+        else:
+            text = f"fold_slots<{reducer}, {digit.var.extent}, {digit.stride}>({slots})"
+        condition = self._indices.condition(op.guards)
+        return [self._assign(op.result, f"{condition} ? {text} : {reducer}::identity()" if condition else text)]
+
+    def _scan(self, op: ops.ScanOp) -> list[str]:
+        reducer, operand, (starts, total, *errors) = reducer_name(op.result.reducer), op.operands[0], op.results
+        if op.via is ops.Via.SHUFFLES:
+            (digit,), copying = op.over, self._assign(total, self._text(operand), is_final=False)
+            return [
+                copying,
+                self._assign(starts, f"warp_scan<{reducer}, {digit.stride}, {digit.var.extent}>({self._text(total)})"),
+            ]
+        carry, index = self._text(total), self._indices.index
+
+        def scanning_into(state: str) -> str:
+            slots = f"&{operand.name}[{index(op.index)}]"
+            return f"scan_slots<{reducer}, {op.over[-1].var.extent}>({state}, {slots}, {index(op.own)})"
+
+        if op.via is ops.Via.REGISTERS:
+            lines, added = [self._assign(starts, carry)], self._text(operand)
+        elif errors:
+            added = f"{starts.name}_sum"
+            lines = [
+                f"auto {added} = {reducer}::identity();",
+                self._assign(starts, f"{reducer}::combine({carry}, {scanning_into(added)})"),
+            ]
+        else:
+            return [self._assign(starts, scanning_into(carry))]
+        into = self._text(errors[0]) if errors else carry
+        lines.append(f"{into} = {reducer}::combine({into}, {added});")
+        return lines + (self._absorb(total, errors[0]) if errors else [])
+
+
+def _store_function(op: ops.StoreOp, width: int) -> str:
+    if op.combiner is None:
+        return f"store<{width}>"
+    if uses_atomic_add(op):
+        return f"atomic_add<{width}>"
+    return f"{'atomic_combine' if op.is_atomic else 'combine_in_place'}<{width}, {combiner_name(op.combiner)}>"
+
+
+def _register_type(value: Value) -> str:
+    return value.element.register if isinstance(value.element, DType) else f"{reducer_name(value.element)}::State"
+
+
+def _stored_type(value: Value) -> str:
+    if value.is_per_thread:
+        return "unsigned"
+    return f"{value.element}::storage" if isinstance(value.element, DType) else f"Slot<{reducer_name(value.element)}>"
+
+
+def _digit_of(whole: Var, digit: Digit) -> Index:
+    """The outermost digit is not wrapped, since a launch may have more blocks than the traced one."""
+    quotient = of(whole) // digit.stride
+    return quotient if digit.stride * digit.var.extent >= whole.extent else quotient % digit.var.extent
+
+
+def _subscripts(digits: Iterable[Digit]) -> str:
+    return "".join(f"[{digit.var}]" for digit in digits)
+
+
+def _indented(lines: Iterable[str]) -> list[str]:
+    return [f"  {line}" for line in lines]
+
+
+def _block(head: str, body: Iterable[str]) -> list[str]:
+    return [f"{head} {{", *_indented(body), "}"]
+
+
+def _when(condition: str, body: list[str]) -> list[str]:
+    """The body, under a condition unless that is empty."""
+    if not condition:
+        return body
+    return [f"if ({condition}) {body[0]}"] if len(body) == 1 else _block(f"if ({condition})", body)

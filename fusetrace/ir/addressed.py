@@ -1,0 +1,74 @@
+"""A scheduled section with every address, guard and vector width derived."""
+
+from dataclasses import dataclass
+
+from fusetrace.ir.caching import HashedOnce
+from fusetrace.ir.index import Guard, Index, Var
+from fusetrace.ir.loops import Loops
+from fusetrace.ir.schedule import Scheduled
+from fusetrace.ir.section import Buffer, Section
+
+
+@dataclass(frozen=True)
+class VectorAccess:
+    buffer: Buffer
+    base: Index
+    elements: tuple[Var, ...]
+    """The loop variables that move within the window."""
+    members: tuple[tuple[int, Index], ...]
+    """Each access's value id, with its offset."""
+    chunks: tuple[tuple[int, int], ...]
+    """(offset, elements) of each instruction."""
+    guards: tuple[Guard, ...]
+    """These do not depend on the lanes. Where one fails, the window is not needed."""
+    is_exact: bool = True
+    """Where the guards hold, so do the members' own, and each chunk is within the buffer."""
+    realign: int = 0
+    """If not 0, `base` may be anywhere: the window is cut out of aligned chunks of this many elements."""
+
+    @property
+    def span(self) -> int:
+        return max(offset + width for offset, width in self.chunks)
+
+    @property
+    def width(self) -> int:
+        return max(width for _, width in self.chunks)
+
+    def __str__(self) -> str:
+        members = ", ".join(f"v{value_id} at +{offset}" for value_id, offset in self.members)
+        condition = f" if {' and '.join(map(str, self.guards))}" if self.guards else ""
+        size = f"{len(self.chunks)} x {self.width * self.buffer.dtype.bits / 8:g} bytes"
+        return f"{self.buffer.name}[{self.base}]{condition}: {size}{', realigned' if self.realign else ''}; {members}"
+
+
+@dataclass(frozen=True)
+class StagedCopy:
+    """The block copies between `outside` and `inside`, which have the same lanes and chunks."""
+
+    is_store: bool
+    loops: tuple[Var, ...]
+    outside: VectorAccess
+    inside: VectorAccess
+    guards: tuple[Guard, ...]
+    """Which elements of `outside` exist."""
+
+    def __str__(self) -> str:
+        return f"{self.outside}\n  {'from' if self.is_store else 'to'} {self.inside}"
+
+
+@dataclass(frozen=True, eq=False)
+class Addressed(HashedOnce):
+    scheduled: Scheduled
+    loops: Loops
+    section: Section
+    """The scheduled section, with its indices and guards in terms of loop variables."""
+    levels: tuple[tuple[Var, ...], ...]
+    """For each value, the serial and unrolled variables that it varies over, in nesting order."""
+    vectors: tuple[VectorAccess, ...]
+    copies: tuple[StagedCopy, ...]
+    is_wide: bool
+    """Some index needs 64 bits."""
+
+    def __str__(self) -> str:
+        axes = (f"{axis} = {index}" for axis, index in self.loops.axis_values().items())
+        return "\n".join([*self.loops.legend(), *axes, *map(str, self.copies), *map(str, self.vectors)])

@@ -1,0 +1,300 @@
+"""The ops of the kernel IR.
+
+An op works on whole values, and its operands are broadcast along the digits that they lack. An `UnrolledOp` does not
+change what the ops inside it mean. It only has a thread run all of them on one element before it starts the next.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from enum import Enum
+from typing import NamedTuple
+
+from fusetrace.ir.index import ZERO, Guard, Index, Var
+from fusetrace.ir.kernel.values import Digit, Value
+from fusetrace.ir.nodes import Graph, Source
+
+
+@dataclass(frozen=True, kw_only=True)
+class KernelOp:
+    results: tuple[Value, ...] = ()
+    operands: tuple[Value, ...] = ()
+    source: Source | None = field(default=None, compare=False)
+
+    @property
+    def result(self) -> Value:
+        return self.results[0]
+
+    @property
+    def reads(self) -> tuple[Value, ...]:
+        """Every value that it uses."""
+        return self.operands
+
+
+@dataclass(frozen=True, kw_only=True)
+class IndexedOp(KernelOp):
+    """An op that depends on where an element is."""
+
+    index: Index = ZERO
+    guards: tuple[Guard, ...] = ()
+    positions: tuple[tuple[Var, Value], ...] = ()
+    """The variables of its index and its guards that stand for integers which the kernel has computed."""
+
+    @property
+    def reads(self) -> tuple[Value, ...]:
+        return (*self.operands, *(value for _, value in self.positions))
+
+
+# Element by element
+
+
+@dataclass(frozen=True, kw_only=True)
+class ConstantOp(KernelOp):
+    """A scalar with this bit pattern. If the result is a reducer's state, it is that reducer's identity."""
+
+    bits: int = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class IotaOp(IndexedOp):
+    """The value of `index`."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class MaskOp(IndexedOp):
+    """Whether all guards hold."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class PositionOp(KernelOp):
+    """Its operand, clamped to `[0, limit)`, so that an index may use it."""
+
+    limit: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class MapOp(KernelOp):
+    """A row of the op table."""
+
+    op: str
+    attrs: tuple[int, ...] = ()
+    is_rounded: bool = True
+    """If False, a narrow float keeps the bits of a float32, for a `PackOp` to round."""
+
+
+# Changes of layout within a thread
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExtractOp(IndexedOp):
+    """Element `index` of each of the operand's vectors, or of each of its states.
+
+    If the result is packed, it is whole vectors instead: those that start at `index`, which is less than `alignment`.
+    """
+
+    alignment: int = 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class InsertOp(KernelOp):
+    """Vectors that have each operand at its offset, and zero elsewhere."""
+
+    offsets: tuple[Index, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class PackOp(KernelOp):
+    """The operand, packed."""
+
+    rounds: bool = False
+
+
+# Memory
+
+
+class Chunk(NamedTuple):
+    """The part of a vector that one instruction moves."""
+
+    offset: int
+    width: int
+    may_overrun: bool = False
+    """It may lie partly or wholly outside the array, and then only what is inside is loaded."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoadOp(IndexedOp):
+    """The vectors that start at `index` in `operands[0]`. Where a guard fails, they are `operands[1]`, or else zero."""
+
+    chunks: tuple[Chunk, ...]
+    size: Index
+    """The array's number of elements."""
+
+
+class PartialVector(NamedTuple):
+    """How a store treats a vector of which only some elements exist: it stores those one by one."""
+
+    is_whole: tuple[Guard, ...]
+    digits: tuple[Digit, ...]
+    offsets: tuple[Index, ...]
+    """In terms of the digits, as are the guards."""
+    exists: tuple[Guard, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class StoreOp(IndexedOp):
+    """Writes the vectors or the states `operands[1]` at `index` in `operands[0]`.
+
+    It does so where the guards hold, and where `operands[2]` is true if there is one.
+    """
+
+    chunks: tuple[Chunk, ...] = ()
+    partial: PartialVector | None = None
+    combiner: Graph | None = None
+    """Makes each new element from the old one and the stored one."""
+    is_atomic: bool = False
+    """Other threads may combine into the same elements."""
+    rank: Index = ZERO
+    """For an array in `Space.CLUSTER`: the block whose copy is written."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class CopyOp(KernelOp):
+    """Moves a thread's own elements between registers and shared memory.
+
+    With one operand, the result is a copy of it. With two, the second is copied into the first.
+    """
+
+
+# Reductions and scans
+
+
+@dataclass(frozen=True, kw_only=True)
+class FoldOp(IndexedOp):
+    over: tuple[Digit, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class AccumulateOp(FoldOp):
+    """Folds elements into the state `operands[0]`, in order along digits of one thread, where the guards hold.
+
+    The other operands are the element: one state, or its scalars. A second result has the state after each element.
+    """
+
+    is_dot: bool = False
+    """The element is the product of the two other operands, and is added without being rounded."""
+    is_ascending: bool = False
+    """The elements' last scalars rise, so the reducer's `ascending` body may be used."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class AbsorbOp(IndexedOp):
+    """Where the guards hold, moves the state `operands[1]` into `operands[0]`, and gives what both then are.
+
+    What is left of a sum is its rounding error, as in Kahan's summation. Of any other state, the identity is left.
+    """
+
+
+class Via(Enum):
+    """How the threads of a fold get at each other's states."""
+
+    REGISTERS = "registers"
+    """One thread has them all."""
+    SHUFFLES = "shuffles"
+    SLOTS = "slots"
+    """The operand is an array in shared memory, and each thread reads the states from `index` on."""
+    SLOTS_BY_WARP = "slots, by warp"
+    """Likewise, but each lane of a warp reads only some of them, and the warp then shuffles."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReduceOp(FoldOp):
+    """Folds the operand's states along digits of threads and of ranks. Every one of those threads gets the result."""
+
+    via: Via | None = None
+    """The `shared_memory` pass settles this, by cutting the op into several."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScanOp(FoldOp):
+    """The fold of all that precedes each state of `operands[0]`, along digits of registers and then of threads.
+
+    It starts from `operands[1]`, or from the identity, and the second result is the fold of everything. A compensated
+    sum has its rounding error as a third operand and result.
+    """
+
+    via: Via | None = None
+    """As for a reduction."""
+    own: Index = ZERO
+    """Which of the slots is this thread's."""
+
+
+# Control
+
+
+@dataclass(frozen=True, kw_only=True)
+class RegionOp(KernelOp):
+    digit: Digit
+    body: tuple[KernelOp, ...]
+    guards: tuple[Guard, ...] = ()
+    """It ends as soon as one of these fails."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class UnrolledOp(RegionOp):
+    """Runs its body for each value of one of a thread's own digits. What the body defines can be used after it."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoopOp(RegionOp):
+    """A serial loop. The carries start as the operands, become `nexts` after each trip, and end as the results."""
+
+    carries: tuple[Value, ...] = ()
+    nexts: tuple[Value, ...] = ()
+    depth: int = 1
+    """How many trips' loads may be under way at once. The `prefetch` pass arranges that, and leaves it at 1."""
+
+
+class Scope(Enum):
+    BLOCK = "block"
+    CLUSTER = "cluster"
+    CLUSTER_ARRIVE = "cluster arrive"
+    CLUSTER_WAIT = "cluster wait"
+    """With the arrival, a barrier in two halves that orders no memory. After it, the other blocks have started."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class BarrierOp(KernelOp):
+    """Waits for the other threads. Afterwards each sees what the others wrote before."""
+
+    scope: Scope
+
+
+@dataclass(frozen=True, kw_only=True)
+class FenceOp(KernelOp):
+    """Changes no value, and only restrains NVIDIA's compiler.
+
+    Packed operands stay packed up to here. With no operands, all earlier loads are issued before any later work.
+    """
+
+
+def unrolled(digits: Sequence[Digit], body: Iterable[KernelOp]) -> list[KernelOp]:
+    """The body for each point of these digits, the first outermost."""
+    ops = list(body)
+    for digit in reversed(digits):
+        ops = [UnrolledOp(digit=digit, body=tuple(ops))]
+    return ops
+
+
+def walk(ops: Iterable[KernelOp]) -> Iterator[KernelOp]:
+    """Each op, followed by those inside it."""
+    for op in ops:
+        yield op
+        if isinstance(op, RegionOp):
+            yield from walk(op.body)
+
+
+def with_bodies(
+    ops: Iterable[KernelOp], change: Callable[[Sequence[KernelOp]], Iterable[KernelOp]]
+) -> tuple[KernelOp, ...]:
+    """The ops with `change` applied to them, and before that to the body of each serial loop among them."""
+    inner = [replace(op, body=with_bodies(op.body, change)) if isinstance(op, LoopOp) else op for op in ops]
+    return tuple(change(inner))

@@ -1,0 +1,100 @@
+"""One section as kernel IR, with all that a launch must know of it."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from fusetrace.ir.caching import HashedOnce
+from fusetrace.ir.dtypes import DType
+from fusetrace.ir.index import Index, Var
+from fusetrace.ir.kernel.ops import KernelOp, LoopOp, walk
+from fusetrace.ir.kernel.printer import format_ops, typed
+from fusetrace.ir.kernel.values import Digit, Level, Value
+from fusetrace.ir.nodes import Source
+
+
+@dataclass(frozen=True)
+class Grid:
+    """The threads that run a routine."""
+
+    blocks: int
+    threads: int
+    cluster: int
+    digits: tuple[Digit, ...]
+    """Those of the block's number and of the thread's."""
+    size: tuple[Var, int] | None = None
+    """A variable that is given at the launch, with its value in this one."""
+    grows: bool = False
+    """A greater size takes more blocks."""
+    minima: tuple[tuple[Var, Index, Index], ...] = ()
+    """Variables that are the lesser of two indices."""
+
+    @property
+    def thread(self) -> Digit:
+        """The thread's whole number, as one digit."""
+        return Digit(Var("thread", self.threads), Level.THREAD)
+
+
+@dataclass(frozen=True, eq=False)
+class Routine(HashedOnce):
+    """A device function. A kernel calls one for each of its blocks."""
+
+    grid: Grid
+    inputs: tuple[tuple[int, Value], ...]
+    """The arrays that it only reads, each with its position among the segment's inputs."""
+    outputs: tuple[Value, ...]
+    index_type: DType
+    body: tuple[KernelOp, ...]
+    summary: tuple[str, ...]
+    """Its schedule, for a reader."""
+    registers: int
+    """The cost model's estimate for one thread."""
+    bytes_read: int
+    bytes_written: int
+    allocations: tuple[tuple[Value, int], ...] = ()
+    """Each value in shared memory with its offset in bytes, from the `shared_memory` pass on."""
+    has_barriers: bool = False
+    """The `barriers` pass has run."""
+
+    @property
+    def shared_bytes(self) -> int:
+        return max((offset + aligned(value.nbytes) for value, offset in self.allocations), default=0)
+
+    @property
+    def sources(self) -> tuple[Source | None, ...]:
+        return tuple(op.source for op in walk(self.body))
+
+    def header(self) -> Iterator[str]:
+        arrays = (*(value for _, value in self.inputs), *self.outputs)
+        yield f"routine({', '.join(map(typed, arrays))})"
+        yield f"on {self.grid.blocks} blocks of {self.grid.threads} threads"
+        yield from (f"{var} = min({first}, {second})" for var, first, second in self.grid.minima)
+        yield from (f"{typed(value)} at byte {offset}" for value, offset in self.allocations)
+
+    def __str__(self) -> str:
+        return "\n".join([*self.header(), *(line for line, _ in format_ops(self.body))])
+
+
+def aligned(nbytes: int) -> int:
+    """Rounded up to a whole number of the widest accesses."""
+    return -(-nbytes // 16) * 16
+
+
+class Names:
+    """Hands out names that no value of a routine has yet."""
+
+    def __init__(self, body: Iterable[KernelOp] = ()) -> None:
+        self._taken = {
+            value.name
+            for op in walk(body)
+            for value in (*op.results, *op.reads, *(op.carries if isinstance(op, LoopOp) else ()))
+        }
+        self._counts: Counter[str] = Counter()
+
+    def fresh(self, stem: str) -> str:
+        name = stem
+        while name in self._taken:
+            self._counts[stem] += 1
+            name = f"{stem}_{self._counts[stem] + 1}"
+        self._taken.add(name)
+        return name

@@ -1,0 +1,164 @@
+"""Checks that a routine is well formed: its scopes, its types, its layouts and its memory spaces."""
+
+from collections import ChainMap
+from collections.abc import Iterable, Sequence
+
+from fusetrace.ir.dtypes import BOOL, DType
+from fusetrace.ir.index import Guard, Index, Var
+from fusetrace.ir.kernel import ops
+from fusetrace.ir.kernel.printer import format_ops
+from fusetrace.ir.kernel.routine import Routine
+from fusetrace.ir.kernel.values import Digit, Level, Space, Value
+from fusetrace.ir.nodes import Reducer
+from fusetrace.ir.ops import OPS
+from fusetrace.ir.verifier import VerificationError
+
+_ELEMENTWISE = (ops.IotaOp, ops.MaskOp, ops.PositionOp, ops.MapOp)
+
+
+def verify_routine(routine: Routine) -> None:
+    """Raises `VerificationError`, which quotes the first op that breaks a rule."""
+    _Verifier(routine).region(routine.body, ChainMap(), ())
+
+
+class _Verifier:
+    def __init__(self, routine: Routine) -> None:
+        grid = routine.grid
+        self._read_only = {value for _, value in routine.inputs}
+        self._arrays = self._read_only.union(routine.outputs)
+        self._given = {digit.var for digit in (*grid.digits, grid.thread)} | {var for var, _, _ in grid.minima}
+        self._given.update([grid.size[0]] if grid.size else [])
+        self._names: set[str] = set()
+
+    def region(self, body: Sequence[ops.KernelOp], visible: ChainMap[str, Value], around: tuple[Digit, ...]) -> None:
+        """`around` has the digits of the loops that the body is in."""
+        for op in body:
+            if problem := next(iter(self._problems(op, visible, around)), None):
+                raise VerificationError(f"{problem}, in `{next(format_ops([op]))[0]}`")
+            if isinstance(op, ops.LoopOp):
+                inner = visible.new_child()
+                self._define(op.carries, inner)
+                self.region(op.body, inner, (*around, op.digit))
+                if missing := [str(each) for each in op.nexts if inner.get(each.name) != each]:
+                    raise VerificationError(f"a loop carries on {', '.join(missing)}, which it does not define")
+            elif isinstance(op, ops.UnrolledOp):
+                self.region(op.body, visible, (*around, op.digit))
+                self._hide_single_points(op, visible)
+            self._define(op.results, visible)
+
+    def _define(self, values: Iterable[Value], visible: ChainMap[str, Value]) -> None:
+        for value in values:
+            if value.name in self._names or value.space is not Space.REGISTERS:
+                raise VerificationError(f"{value} is defined twice, or is defined and not in registers")
+            self._names.add(value.name)
+            visible[value.name] = value
+
+    def _hide_single_points(self, loop: ops.UnrolledOp, visible: ChainMap[str, Value]) -> None:
+        """A value that lacks the loop's digit is made anew at each point of it, unless the points build it together."""
+        for op in ops.walk(loop.body):
+            for value in () if isinstance(op, ops.FoldOp | ops.InsertOp) else op.results:
+                if loop.digit not in value.layout.in_thread:
+                    visible.pop(value.name, None)
+
+    def _problems(self, op: ops.KernelOp, visible: ChainMap[str, Value], around: tuple[Digit, ...]) -> Iterable[str]:
+        for value in op.reads:
+            if value.space is Space.REGISTERS and visible.get(value.name) != value:
+                yield f"{value} is not defined here"
+            if value.space is Space.GLOBAL and value not in self._arrays:
+                yield f"{value} is not a parameter"
+        known = self._given | {digit.var for digit in around} | _bound_by(op)
+        for index in _indices(op):
+            yield from (f"nothing defines {var}" for var in index.variables - known)
+        if isinstance(op, ops.BarrierOp | ops.LoopOp) and any(digit.is_in_thread for digit in around):
+            yield "only straight-line work may be unrolled"
+        if isinstance(op, ops.StoreOp) and op.operands[0] in self._read_only:
+            yield f"{op.operands[0]} is an input"
+        yield from _layout_problems(op, around)
+        yield from _type_problems(op)
+
+
+def _bound_by(op: ops.KernelOp) -> set[Var]:
+    """The variables that the op itself gives a meaning."""
+    if isinstance(op, ops.RegionOp):
+        return {op.digit.var}
+    bound = {var for var, _ in op.positions} if isinstance(op, ops.IndexedOp) else set()
+    if isinstance(op, ops.ExtractOp):
+        bound.update(digit.var for digit in op.result.layout.in_thread)
+    if isinstance(op, ops.StoreOp) and op.partial:
+        bound.update(digit.var for digit in op.partial.digits)
+    return bound
+
+
+def _indices(op: ops.KernelOp) -> list[Index]:
+    guards: tuple[Guard, ...] = op.guards if isinstance(op, ops.IndexedOp | ops.RegionOp) else ()
+    indices = [op.index] if isinstance(op, ops.IndexedOp) else []
+    if isinstance(op, ops.StoreOp):
+        indices += [op.rank, *(op.partial.offsets if op.partial else ())]
+        guards += (*op.partial.is_whole, *op.partial.exists) if op.partial else ()
+    elif isinstance(op, ops.InsertOp):
+        indices += op.offsets
+    return indices + [guard.index for guard in guards]
+
+
+def _layout_problems(op: ops.KernelOp, around: tuple[Digit, ...]) -> Iterable[str]:
+    if isinstance(op, (*_ELEMENTWISE, ops.AccumulateOp, ops.AbsorbOp)):
+        own = {*op.result.layout.digits, *(op.over if isinstance(op, ops.FoldOp) else ())}
+        for value in op.reads:
+            yield from (
+                f"the result lacks the digit {each} of {value}" for each in value.layout.digits if each not in own
+            )
+        yield from (f"no loop runs over {each}" for each in own if each.is_in_thread and each not in around)
+    if isinstance(op, ops.AccumulateOp | ops.ReduceOp):
+        yield from (f"the result still has {each}" for each in op.over if each in op.result.layout.digits)
+        if any(digit.is_in_thread != isinstance(op, ops.AccumulateOp) for digit in op.over):
+            yield "a thread accumulates its own elements, and threads reduce each other's"
+    if isinstance(op, ops.LoopOp):
+        for first, carry, following, last in zip(op.operands, op.carries, op.nexts, op.results, strict=True):
+            if (
+                not set(first.layout.digits) <= set(carry.layout.digits)
+                or not carry.layout == following.layout == last.layout
+            ):
+                yield f"the layout of {carry} changes"
+
+
+def _type_problems(op: ops.KernelOp) -> Iterable[str]:
+    elements = [value.element for value in op.operands]
+    match op:
+        case ops.MapOp():
+            row, last = OPS[op.op], op.operands[-1].dtype
+            wanted = [BOOL if op.op == "select" else last] + [last] * (row.arity - 1)
+            if elements != wanted or not row.supports(last):
+                yield f"{op.op} does not take these operands"
+            if not row.casts and op.result.element != (row.result or last):
+                yield f"{op.op} gives another type"
+        case ops.LoadOp() | ops.StoreOp():
+            yield from _access_problems(op)
+        case ops.AccumulateOp():
+            reducer = op.result.reducer
+            scalars = [identity.dtype for identity in reducer.identities] * (1 + op.is_dot)
+            if elements not in ([reducer, reducer], [reducer, *scalars]):
+                yield f"{reducer.name} does not take these operands"
+        case ops.ReduceOp() | ops.ScanOp() | ops.AbsorbOp():
+            if not isinstance(elements[0], Reducer) or any(
+                each.element != elements[0] for each in (*op.operands, *op.results)
+            ):
+                yield "its operands and results must be states of one reducer"
+        case ops.PackOp() | ops.InsertOp() | ops.CopyOp():
+            if any(each.element != elements[0] for each in (*op.operands, *op.results)):
+                yield "it changes the type of the elements"
+        case ops.LoopOp():
+            if any([each.element for each in values] != elements for values in (op.carries, op.nexts, op.results)):
+                yield "the type of a carry changes"
+
+
+def _access_problems(op: ops.LoadOp | ops.StoreOp) -> Iterable[str]:
+    memory, moved = op.operands[0], op.result if isinstance(op, ops.LoadOp) else op.operands[1]
+    if memory.space is Space.REGISTERS or not memory.layout.at(Level.ADDRESS):
+        yield f"{memory} has no addresses"
+    if moved.element != memory.element or moved.is_packed != isinstance(memory.element, DType):
+        yield f"{moved} does not lie in registers as {memory} does in memory"
+    for chunk in op.chunks:
+        if chunk.offset + chunk.width > moved.layout.digits[-1].var.extent:
+            yield f"a chunk is outside the vectors of {moved}"
+        if (op.index + chunk.offset).residue(chunk.width) != 0:
+            yield "a chunk is not aligned"

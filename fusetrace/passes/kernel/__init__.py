@@ -1,0 +1,1 @@
+"""The passes over the kernel IR: `prefetch`, `shared_memory` and `barriers`."""
