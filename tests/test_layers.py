@@ -1,6 +1,7 @@
 """Imports point one way, and the pure layers cannot reach a device, a file or a clock."""
 
 import ast
+import graphlib
 from pathlib import Path
 
 import pytest
@@ -13,7 +14,8 @@ LAYERS = [
     "ir",
     "tracer",
     "passes",
-    "kernels",
+    "codegen",
+    "pipeline",
     "display",
     "runtime",
     "timing",
@@ -23,9 +25,9 @@ LAYERS = [
     "testing",
     "cli",
 ]
-PURE_LAYERS = {"ir", "passes", "kernels"}
+PURE_LAYERS = {"ir", "passes", "codegen", "pipeline"}
 IMPURE_MODULES = {"ctypes", "cuda", "datetime", "os", "random", "shutil", "subprocess", "tempfile", "threading", "time"}
-ENTRY_POINTS = {"__init__", "__main__"}
+ENTRY_POINTS = {"__init__", "__main__", "lazy"}
 
 
 def layer_of(path):
@@ -66,7 +68,7 @@ def test_every_module_imports_only_from_its_own_layer_and_below():
     "source",
     [
         "from fusetrace.runtime import cache",
-        "from fusetrace import kernels",
+        "from fusetrace import codegen",
         "import fusetrace",
         "def late():\n    import fusetrace.frontend.jit",
         "from ..runtime import cache",
@@ -75,3 +77,28 @@ def test_every_module_imports_only_from_its_own_layer_and_below():
 )
 def test_a_wrong_import_is_noticed(source):
     assert list(violations("passes", source))
+
+
+def module_of(path):
+    return ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts).removesuffix(".__init__")
+
+
+def test_no_imports_form_a_circle():
+    sources = {module_of(path): path.read_text() for path in PACKAGE.rglob("*.py")}
+
+    def imported(source):
+        names = (name if name in sources else name.rpartition(".")[0] for name in imports_of(source))
+        return {name for name in names if name in sources}
+
+    graphlib.TopologicalSorter({module: imported(source) for module, source in sources.items()}).prepare()
+
+
+def test_no_package_has_logic_of_its_own():
+    kinds = {type(node) for path in PACKAGE.rglob("__init__.py") for node in ast.walk(ast.parse(path.read_text()))}
+    assert kinds.isdisjoint({ast.FunctionDef, ast.ClassDef, ast.Lambda, ast.For, ast.Call})
+
+
+def test_no_pass_looks_at_an_objects_identity():
+    paths = [path for path in PACKAGE.rglob("*.py") if layer_of(path) in PURE_LAYERS]
+    names = ((path, node) for path in paths for node in ast.walk(ast.parse(path.read_text())))
+    assert [path for path, node in names if isinstance(node, ast.Name) and node.id == "id"] == []

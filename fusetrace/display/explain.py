@@ -8,12 +8,12 @@ from typing import Any
 from fusetrace.display.widths import why_narrow
 from fusetrace.ir.addressed import Addressed
 from fusetrace.ir.analyses import VECTOR_BITS, ByteRange, byte_range, joint_footprint
-from fusetrace.ir.nodes import Call, Input, Partial, Result, Source, View, scopes_of
+from fusetrace.ir.nodes import Call, Input, Partial, Result, Source, View, array_type, scopes_of
 from fusetrace.ir.plan import Kernel, Launch, Plan
 from fusetrace.ir.program import Bundle, Evaluate, Program, Segment, in_launch_order
 from fusetrace.ir.schedule import Scheduled, folded_by
 from fusetrace.ir.section import Buffer, Load, ReduceValue, Store
-from fusetrace.ir.words import array_type, counted, listed, size
+from fusetrace.ir.words import counted, listed, size
 from fusetrace.passes.schedule.keep import row_values
 
 

@@ -8,11 +8,11 @@ from fusetrace.display.launches import Launched, by_kind, launches_of, overview
 from fusetrace.display.markup import Html, folded, join, note, tag, tint
 from fusetrace.display.threads import schedule_view
 from fusetrace.display.works import WORKS, buffer_shapes, kernel_view, work_view
-from fusetrace.ir.nodes import Graph
+from fusetrace.ir.nodes import Graph, array_type
 from fusetrace.ir.plan import Kernel, Launch, Plan
 from fusetrace.ir.program import Bundle, Program, Segment
 from fusetrace.ir.schedule import Schedule
-from fusetrace.ir.words import array_type, counted, listed, size
+from fusetrace.ir.words import counted, listed, size
 
 SHOWN_TYPES = (Program, Plan, Segment, Kernel, Schedule, *WORKS)
 _MOST_KINDS, _MOST_OPEN, _MOST_SEGMENTS = 8, 3, 4

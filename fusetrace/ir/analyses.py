@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from fusetrace.ir.caching import HashedOnce
+from fusetrace.ir.caching import HashedOnce, computed_once
 from fusetrace.ir.index import Var
 from fusetrace.ir.section import Access, Buffer, Section, StoreParts, format_value
 
@@ -63,6 +63,15 @@ class Contiguity(HashedOnce):
 
     def footprint(self, kind: type[Access]) -> int:
         """The bytes that the accesses of this kind touch, together."""
+        if kind not in self._footprints:
+            self._footprints[kind] = self._footprint(kind)
+        return self._footprints[kind]
+
+    @computed_once
+    def _footprints(self) -> dict[type[Access], int]:
+        return {}
+
+    def _footprint(self, kind: type[Access]) -> int:
         touched: dict[Buffer, list[ByteRange]] = defaultdict(list)
         for pattern in self.patterns:
             if isinstance(access := self.access(pattern), kind):

@@ -46,7 +46,7 @@ class Builder:
         node_id = self._ids.setdefault(node, len(self.nodes))
         if node_id == len(self.nodes):
             keeps_source = node.source is not None or self.source is None
-            self.nodes.append(node if keeps_source else replace(node, source=self.source))
+            self.nodes.append(node if keeps_source else node.changed(source=self.source))
         return node_id
 
     def input(self, shape: Sequence[int], dtype: DType, *, is_carry: bool = False) -> int:
@@ -160,7 +160,7 @@ class Builder:
         """Add the nodes of a graph with these arguments for its inputs, and give the ids of its outputs."""
         ids = list(arguments)
         for node in body.nodes[len(ids) :]:
-            ids.append(self.add(replace(node, operands=tuple(ids[operand] for operand in node.operands))))
+            ids.append(self.add(node.changed(operands=tuple(ids[operand] for operand in node.operands))))
         return [ids[output] for output in body.outputs]
 
 

@@ -24,6 +24,9 @@ class DType:
     def __str__(self) -> str:
         return self.short
 
+    def __hash__(self) -> int:
+        return hash(self.name)
+
     @property
     def is_float(self) -> bool:
         return self.kind == "float"

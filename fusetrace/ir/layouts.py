@@ -4,6 +4,7 @@ Such a view permutes the digits of a row-major position, written in some mixed r
 some of them. The digits are read off the view's flat address, and then matched against the axes.
 """
 
+import functools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -34,7 +35,11 @@ class _Digit:
 
 def as_steps(view: View, source_shape: Sequence[int]) -> tuple[Step, ...] | None:
     """The fewest steps that make the view from its source, or None if it is not of that kind or is empty."""
-    source_shape = tuple(source_shape)
+    return _steps(view.changed(operands=()), tuple(source_shape))
+
+
+@functools.lru_cache(maxsize=1024)
+def _steps(view: View, source_shape: Shape) -> tuple[Step, ...] | None:
     digits = _digits(view, source_shape) if view.size else None
     if digits is None:
         return None

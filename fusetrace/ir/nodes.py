@@ -6,11 +6,12 @@ import functools
 import math
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from fusetrace.ir.caching import HashedOnce, computed_once
 from fusetrace.ir.dtypes import DType
 from fusetrace.ir.index import Guard, Index, Var, of
+from fusetrace.ir.printer import bracketed, clamped, format_graph, id_list
 
 Shape = tuple[int, ...]
 
@@ -45,9 +46,25 @@ class Node:
     def size(self) -> int:
         return math.prod(self.shape)
 
-    @property
+    @computed_once
     def nbytes(self) -> int:
         return -(-self.size * self.dtype.bits // 8)
+
+    def changed(self, **changes: Any) -> Self:
+        """With other `operands` or another `source`. It is many times faster than `dataclasses.replace`."""
+        copy = object.__new__(type(self))
+        copy.__dict__.update(self.__dict__, **changes)
+        return copy
+
+    def expression(self) -> str:
+        """What it computes, as text."""
+        return f"{type(self).__name__.lower()} {id_list(self.operands)}"
+
+    def typed_expression(self) -> str:
+        return self.expression() if isinstance(self, Call) else f"{array_type(self)} {self.expression()}"
+
+    def body_texts(self) -> Iterable[str]:
+        return map(str, self.bodies) if isinstance(self, ControlFlow) else ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,6 +72,9 @@ class Input(Node):
     position: int
     is_carry: bool = False
     """In a loop's body: the output at the same position is its value in the next trip, and may take its buffer."""
+
+    def expression(self) -> str:
+        return f"{'carry' if self.is_carry else 'input'} {self.position}"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,6 +87,9 @@ class Constant(Node):
     def value(self) -> Any:
         return self.dtype.from_bits(self.bits)
 
+    def expression(self) -> str:
+        return f"constant {self.value!s}"
+
 
 @dataclass(frozen=True, kw_only=True)
 class Unwritten(Constant):
@@ -77,12 +100,18 @@ class Unwritten(Constant):
 class Uninitialised(Constant):
     """An array whose contents do not matter, since a loop overwrites all of them."""
 
+    def expression(self) -> str:
+        return "uninitialised"
+
 
 @dataclass(frozen=True, kw_only=True)
 class Iota(Node):
     """An expression of the element's own coordinates. The dtype is an integer type that holds it."""
 
     index: Index
+
+    def expression(self) -> str:
+        return f"iota {self.index}"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -92,12 +121,18 @@ class Map(Node):
     op: str
     attrs: tuple[int, ...] = ()
 
+    def expression(self) -> str:
+        return f"{self.op}{bracketed(self.attrs) if self.attrs else ''} {id_list(self.operands)}"
+
 
 @dataclass(frozen=True, kw_only=True)
 class View(Node):
     """`operands[0][index]`, where `index` is in range at every coordinate of the result."""
 
     index: tuple[Index, ...]
+
+    def expression(self) -> str:
+        return f"view %{self.operands[0]}{bracketed(self.index)}"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -111,6 +146,9 @@ class Gather(Node):
     index: tuple[Index, ...]
     limits: tuple[int, ...]
 
+    def expression(self) -> str:
+        return f"gather %{self.operands[0]}{bracketed(self.index)}{clamped(self.operands[1:], self.limits)}"
+
 
 @dataclass(frozen=True, kw_only=True)
 class Pad(Node):
@@ -119,10 +157,17 @@ class Pad(Node):
     index: tuple[Index, ...]
     guards: tuple[Guard, ...]
 
+    def expression(self) -> str:
+        guards = " and ".join(map(str, self.guards)) or "True"
+        return f"pad %{self.operands[0]}{bracketed(self.index)} if {guards} else %{self.operands[1]}"
+
 
 @dataclass(frozen=True, kw_only=True)
 class Concat(Node):
     axis: int
+
+    def expression(self) -> str:
+        return f"concat {id_list(self.operands)} along {self.axis}"
 
 
 @dataclass(frozen=True)
@@ -173,6 +218,11 @@ class Fold(Node):
         """The same for siblings."""
         return self.reducer, self.axes, self.operands, type(self)
 
+    def expression(self) -> str:
+        part = f".{self.result}" if len(self.operands) > 1 else ""
+        fold = f"{type(self).__name__.lower()} {self.reducer.name}{part}"
+        return f"{fold} {id_list(self.operands)} over {bracketed(self.axes)}"
+
 
 @dataclass(frozen=True, kw_only=True)
 class Reduce(Fold):
@@ -206,6 +256,12 @@ class Scatter(Node):
     combiner: Graph | None
     unique: bool
 
+    def expression(self) -> str:
+        target, updates, valid, *positions = self.operands
+        combines = "+".join(node.op for node in self.combiner.nodes if isinstance(node, Map)) if self.combiner else ""
+        update = f"%{target}{bracketed(self.index)} {combines}= %{updates} if %{valid}"
+        return f"{'unique ' if self.unique else ''}scatter {update}{clamped(positions, self.limits)}"
+
 
 @dataclass(frozen=True, kw_only=True)
 class Contract(Node):
@@ -218,6 +274,10 @@ class Contract(Node):
     loops: tuple[tuple[int, ...], tuple[int, ...]]
     precision: Any = None
     """As `lax.dot_general` takes it. It is the least that the program asks for."""
+
+    def expression(self) -> str:
+        factors = zip(self.operands, self.loops, strict=True)
+        return "contract " + " * ".join(f"%{each}{bracketed(f'i{loop}' for loop in own)}" for each, own in factors)
 
 
 def _has_no_binding(*operands: Any) -> Sequence[Any]:
@@ -246,6 +306,11 @@ class Call(Node):
     bind: Callable[..., Sequence[Any]] = field(default=_has_no_binding, compare=False, repr=False)
     """Runs it on JAX arrays."""
 
+    def expression(self) -> str:
+        role = f"{'effectful ' if self.effectful else ''}{self.role}"
+        params, reason = f"[{self.params}]" if self.params else "", f" ({self.reason})" if self.reason else ""
+        return f"{role} {self.primitive}{params} {id_list(self.operands)}".rstrip() + reason
+
 
 @dataclass(frozen=True, kw_only=True)
 class ControlFlow(Call):
@@ -273,10 +338,18 @@ class Loop(ControlFlow):
     def carry_count(self) -> int:
         return len(self.body.outputs)
 
+    def expression(self) -> str:
+        length = "while carry 0" if self.trips is None else f"{self.trips} times"
+        carries, invariants = self.operands[: self.carry_count], self.operands[self.carry_count :]
+        return f"loop {length}, carrying {bracketed(f'%{each}' for each in carries)} {id_list(invariants)}"
+
 
 @dataclass(frozen=True, kw_only=True)
 class Branch(ControlFlow):
     """Runs the body that `operands[0]` chooses, a boolean or an integer in range. The others are its inputs."""
+
+    def expression(self) -> str:
+        return f"branch on %{self.operands[0]} {id_list(self.operands[1:])}"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -284,6 +357,9 @@ class Result(Node):
     """Result `position` of the call in `operands[0]`."""
 
     position: int
+
+    def expression(self) -> str:
+        return f"result {self.position} of %{self.operands[0]}"
 
 
 @dataclass(frozen=True, eq=False)
@@ -297,11 +373,9 @@ class Graph(HashedOnce):
         return self.nodes[node_id]
 
     def __str__(self) -> str:
-        from fusetrace.ir.printer import format_graph  # Here, since the printer needs the classes above.
+        return format_graph(self.nodes, self.outputs)
 
-        return format_graph(self)
-
-    @property
+    @computed_once
     def sources(self) -> tuple[Source | None, ...]:
         return tuple(node.source for node in self.nodes)
 
@@ -344,7 +418,7 @@ def _axis_vars(shape: Shape) -> tuple[Var, ...]:
 
 def coordinates(shape: Sequence[int]) -> tuple[Index, ...]:
     """The identity index."""
-    return tuple(of(var) for var in axis_vars(shape))
+    return tuple(map(of, axis_vars(shape)))
 
 
 def position_var(number: int, limit: int) -> Var:
@@ -394,3 +468,7 @@ def upstream(nodes: Sequence[Node], roots: Iterable[int], stop: Container[int] =
             found.add(node_id)
             pending.extend(nodes[node_id].operands)
     return sorted(found)
+
+
+def array_type(node: Node) -> str:
+    return f"{node.dtype}[{','.join(map(str, node.shape))}]"

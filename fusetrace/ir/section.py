@@ -153,6 +153,10 @@ class Section(HashedOnce):
         return {}
 
     @computed_once
+    def sources(self) -> tuple[Source | None, ...]:
+        return tuple(value.source for value in self.values)
+
+    @computed_once
     def terminal_reductions(self) -> Mapping[int, int | None]:
         """Those whose results the section only stores, each with its number of parts if that is settled."""
         parts = {store.operands[0]: store.parts for _, store in self.of_kind(StoreParts)}

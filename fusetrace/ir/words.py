@@ -2,8 +2,6 @@
 
 from collections.abc import Iterable
 
-from fusetrace.ir.nodes import Node
-
 
 def counted(count: int, noun: str) -> str:
     plural = "es" if noun.endswith(("ch", "s")) else "s"
@@ -15,10 +13,6 @@ def size(count: float) -> str:
         if count >= bytes_in_unit:
             return f"{count / bytes_in_unit:.1f} {unit}"
     return f"{count:g} B"
-
-
-def array_type(node: Node) -> str:
-    return f"{node.dtype}[{','.join(map(str, node.shape))}]"
 
 
 def shortened(text: str, most: int) -> str:

@@ -1,7 +1,7 @@
 """Put independent segments into one launch. Each keeps its own axes, schedule and range of blocks."""
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from fusetrace.errors import ScheduleError
@@ -23,21 +23,24 @@ class _OpenLaunch:
     def __init__(self, position: int, segments: Sequence[Segment[Scheduled]]) -> None:
         self.position, self.buffers = position, 0
         self.segments: list[Segment[Scheduled]] = []
-        self.works: Counter[Scheduled] = Counter()
+        self.counts: Counter[Scheduled] = Counter()
+        """How many segments came with each work."""
+        self.resized: dict[Scheduled, Scheduled] = {}
+        """Each of those works at the launch's block size."""
         for segment in segments:
             self.add(segment)
 
     def add(self, segment: Segment[Scheduled]) -> None:
         self.segments.append(segment)
         self.buffers += len(segment.inputs) + len(segment.outputs)
-        self.works[segment.work] += 1
+        self.counts[segment.work] += 1
+        self.resized.setdefault(segment.work, segment.work)
 
-    def resize(self, resized: Mapping[Scheduled, Scheduled]) -> None:
-        """Each segment gets the schedule that its work maps to, and keeps the section that quotes its own lines."""
-        if any(old != new for old, new in resized.items()):
-            segments, self.segments, self.works, self.buffers = self.segments, [], Counter(), 0
-            for segment in segments:
-                self.add(replace(segment, work=replace(resized[segment.work], contiguity=segment.work.contiguity)))
+    def bundle(self) -> Bundle[Scheduled]:
+        """Equal sections may quote different lines, so each segment keeps its own."""
+        keys = dict.fromkeys((each.work, each.sources) for each in self.segments)
+        works = {(work, sources): replace(self.resized[work], contiguity=work.contiguity) for work, sources in keys}
+        return Bundle(tuple(replace(each, work=works[each.work, each.sources]) for each in self.segments))
 
     @property
     def inputs(self) -> list[int]:
@@ -102,7 +105,7 @@ def _in_order(
                 pending.extend(program.graph[node].operands)
         ordered += [due[node] for node in sorted(due)]
         if isinstance(step, _OpenLaunch):
-            ordered.append(Bundle(tuple(step.segments)))
+            ordered.append(step.bundle())
     return tuple(ordered)
 
 
@@ -112,21 +115,20 @@ class _Bundler:
 
     def join(self, launch: _OpenLaunch, segment: Segment[Scheduled]) -> bool:
         """Add the segment, if that saves more than any change of block size costs."""
-        first = launch.segments[0]
-        buffers = launch.buffers + len(segment.inputs) + len(segment.outputs)
-        if buffers > self.target.buffers_per_launch:
+        if launch.buffers + len(segment.inputs) + len(segment.outputs) > self.target.buffers_per_launch:
             return False
-        apart = self._time(list(launch.works.items())) + segment.work.microseconds + self.target.costs.launch_us
-        members = [*launch.works.items(), (segment.work, 1)]
-        for leader in sorted((first, segment), key=_slowest_first):
-            attempts = {work: self._with_threads(work, leader.work.schedule.threads) for work, _ in members}
+        present = [(launch.resized[work], count) for work, count in launch.counts.items()]
+        apart = self._time(present) + segment.work.microseconds + self.target.costs.launch_us
+        for leader in sorted((present[0][0], segment.work), key=_slowest_first):
+            before = {segment.work: segment.work} | launch.resized
+            attempts = {work: self._with_threads(now, leader.schedule.threads) for work, now in before.items()}
             resized = {old: work for old, work in attempts.items() if isinstance(work, Scheduled)}
             if len(resized) < len(attempts) or len(set(resized.values())) > _MOST_ROUTINES:
                 continue
-            works = [(resized[work], count) for work, count in members]
+            works = [(resized[work], count) for work, count in (*launch.counts.items(), (segment.work, 1))]
             if sum(work.schedule.blocks * count for work, count in works) <= MOST_BLOCKS and self._time(works) < apart:
                 launch.add(segment)
-                launch.resize(resized)
+                launch.resized = resized
                 return True
         return False
 
@@ -158,5 +160,5 @@ class _Bundler:
         return max(busy, *(work.microseconds for work, _ in works))
 
 
-def _slowest_first(segment: Segment[Scheduled]) -> tuple[bool, float]:
-    return not segment.work.section.axes, -segment.work.microseconds
+def _slowest_first(work: Scheduled) -> tuple[bool, float]:
+    return not work.section.axes, -work.microseconds

@@ -73,7 +73,9 @@ class Planner:
             self._answers[question] = self._choose(contiguity, may_split, threads, quick)
         answer: Scheduled | Rejected = self._answers[question]
         # An equal section from other lines has the same schedule, but must go on quoting its own lines.
-        return answer if isinstance(answer, Rejected) else replace(answer, contiguity=contiguity)
+        if isinstance(answer, Rejected) or answer.section.sources == contiguity.section.sources:
+            return answer
+        return replace(answer, contiguity=contiguity)
 
     def answers_about(self, graphs: Iterable[Graph]) -> tuple[tuple[Hashable, Any], ...]:
         """All that the `domain` and `schedule` passes will ask about these segments."""

@@ -1,9 +1,9 @@
 """Finds the line of the user's program that an equation came from."""
 
+import functools
 import linecache
 import os
 import sysconfig
-from dataclasses import replace
 from types import CodeType
 from typing import Any
 
@@ -26,7 +26,9 @@ class SourceFinder:
         """The source of an equation, with its named scopes, in a function that was called from `call_site`."""
         source = self.find(eqn) or call_site
         scope = "/".join(filter(None, (call_site.scope if call_site else "", _named_scope(eqn))))
-        return replace(source, scope=scope) if source and scope != source.scope else source
+        if source is None or scope == source.scope:
+            return source
+        return Source(source.file, source.line, source.function, source.text, scope)
 
     def find(self, eqn: Any) -> Source | None:
         """The innermost frame outside fusetrace, JAX and the standard library, if the equation records one."""
@@ -50,6 +52,7 @@ def _named_scope(eqn: Any) -> str:
     return str(names) if any(type(entry).__name__ == "Scope" for entry in names.stack) else ""
 
 
+@functools.cache
 def _is_users(file: str) -> bool:
     if file.startswith(_OURS_AND_JAX):
         return False

@@ -141,3 +141,11 @@ def test_a_large_result_takes_the_memory_of_a_gradient(rng, monkeypatch):
     assert low.stages["emit"].steps[-1].aliases
     assert low.compile().memory_analysis().temp_size_in_bytes < table.nbytes / 4
     check(step, table, ids, exact=True)
+
+
+def test_equal_updates_of_one_element_all_count():
+    def fn(table, row, x):
+        rows = jnp.broadcast_to(row, (5,))
+        return table.at[rows].add(jnp.concatenate([-x[None], jnp.broadcast_to(x, (4,))]))
+
+    np.testing.assert_array_equal(ft.jit(fn)(jnp.zeros(3), 1, jnp.float32(2)), [0, 6, 0])

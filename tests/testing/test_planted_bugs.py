@@ -38,31 +38,27 @@ def returning(value):
     return lambda real: lambda *args, **options: value
 
 
-def without_barriers(real):
-    return lambda *args: [each for each in real(*args) if type(each).__name__ != "Barrier"]
-
-
 # (where, the planted version given the real one, a program, its argument's shape, the target)
 BUGS = {
-    "a dropped tail guard": ("passes.index:_within_tilings", returning([]), jax.nn.softmax, (3, 1001), None),
+    "a dropped tail guard": ("passes.index.derive:_within_tilings", returning([]), jax.nn.softmax, (3, 1001), None),
     "a whole vector stored at a ragged end": (
-        "kernels.lower.memory:for_every_lane",
+        "passes.lower.memory:for_every_element",
         returning(()),
         jnp.negative,
         (20_001,),
         ONE_SM,
     ),
     "a wrong identity": (
-        "kernels.emit:define_reducer",
+        "codegen.emit:define_reducer",
         replacing("(-f32::infinity())", "0.0f"),
         lambda x: (x - 9).max(1),
         (5, 77),
         None,
     ),
-    "a missing barrier": ("kernels.lower:interleave", without_barriers, jnp.sum, (4096,), ONE_SM),
+    "a missing barrier": ("passes.kernel.barriers:_Pending.barrier_before", returning(None), jnp.sum, (4096,), ONE_SM),
     "a missing barrier between steps": (
-        "kernels.lower:_closing_barrier",
-        returning([]),
+        "passes.kernel.barriers:_closed",
+        lambda real: lambda body, end: (body, end),
         centred_and_summed,
         (200, 4096),
         MANY_SMS,
@@ -136,6 +132,6 @@ def test_the_bug_is_caught(name, dtype, rng, monkeypatch):
 
 
 def test_the_segmenter_refuses_a_cycle_between_segments(rng, monkeypatch):
-    plant_at("passes.segment.units:Units.leads_to", returning(False), monkeypatch)
+    plant_at("passes.segment.groups:Groups.leads_to", returning(False), monkeypatch)
     with pytest.raises(ft.CompileError, match="cycle"):
         check(through_a_matmul, rng.standard_normal((32, 32), dtype=np.float32))

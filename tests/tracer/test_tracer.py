@@ -23,7 +23,6 @@ from fusetrace import compat
 from fusetrace.errors import FusetraceError
 from fusetrace.ir.interpreter import interpret
 from fusetrace.ir.nodes import Branch, Call, Constant, Contract, Input, Loop, Map
-from fusetrace.ir.printer import format_graph
 from fusetrace.tracer import import_jaxpr
 from fusetrace.tracer.avals import is_key
 from fusetrace.tracer.coverage import coverage_page
@@ -234,7 +233,7 @@ def test_graphs_are_equal_values_in_every_process():
     )
     assert graph == other == many_calls_graph()
     assert hash(graph) == hash(other)
-    assert format_graph(graph) == format_graph(other)
+    assert str(graph) == str(other)
 
 
 def test_graphs_differ_when_only_a_body_does():

@@ -1,5 +1,6 @@
 """From a jaxpr to the stages of its compilation, and the errors and warnings of the `fallback` option."""
 
+import contextlib
 import functools
 import gc
 import warnings
@@ -14,11 +15,10 @@ from fusetrace.compat import Jaxpr
 from fusetrace.errors import CompileError, UnsupportedError
 from fusetrace.frontend.options import Options
 from fusetrace.frontend.primitives.call import wrap_body
-from fusetrace.ir.nodes import Call, ControlFlow, Graph, Input, Node, Source
+from fusetrace.ir.nodes import Call, ControlFlow, Graph, Input, Node, Source, array_type
 from fusetrace.ir.plan import Plan
 from fusetrace.ir.program import Evaluate
 from fusetrace.ir.target import Target
-from fusetrace.ir.words import array_type
 from fusetrace.passes.manager import run_passes
 from fusetrace.pipeline import pipeline_for_bodies
 from fusetrace.runtime import plans
@@ -101,14 +101,8 @@ def _compile_jaxpr(jaxpr: Jaxpr, options: Options, target: Target, platform: str
 
 def compile_graph(graph: Graph, options: Options, target: Target) -> Stages:
     """Runs the passes on the graph, and then on each body that is left in it."""
-    # The passes make millions of small objects and few cycles, so collecting those would take a fifth of the time.
-    was_collecting = gc.isenabled()
-    gc.disable()
-    try:
+    with _without_garbage_collection():
         stages = run_passes(options.passes, graph, target, verify=checking() or options.pipeline is not None)
-    finally:
-        if was_collecting:
-            gc.enable()
     last, plan = list(stages.items())[-1]
     if options.pipeline is not None:
         _require_same_signature(graph, plan.graph)
@@ -122,6 +116,18 @@ def compile_graph(graph: Graph, options: Options, target: Target) -> Stages:
     return Stages({**stages, last: replace(plan, bodies=body_plans)}, bodies)
 
 
+@contextlib.contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """The passes make millions of objects and few cycles, which would take a fifth of its time to look for."""
+    was_collecting = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_collecting:
+            gc.enable()
+
+
 def _require_same_signature(traced: Graph, final: Graph) -> None:
     """Each stage is verified alone, so an edit could leave kernels that read past the ends of the real arguments."""
     arguments = {node.position: array_type(node) for node in traced.nodes if isinstance(node, Input)}
@@ -133,6 +139,7 @@ def _require_same_signature(traced: Graph, final: Graph) -> None:
         raise CompileError(f"the passes give the results ({', '.join(made)}) in place of ({', '.join(wanted)})")
 
 
+@_without_garbage_collection()
 def trace_graph(jaxpr: Jaxpr, options: Options, platform: str | None = None, *, for_sharding: bool = False) -> Graph:
     return import_jaxpr(
         compat.open_jaxpr(jaxpr)[0],

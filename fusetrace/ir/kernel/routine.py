@@ -4,13 +4,12 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from fusetrace.ir.caching import HashedOnce
+from fusetrace.ir.caching import HashedOnce, computed_once
 from fusetrace.ir.dtypes import DType
 from fusetrace.ir.index import Index, Var
 from fusetrace.ir.kernel.ops import KernelOp, LoopOp, walk
 from fusetrace.ir.kernel.printer import format_ops, typed
 from fusetrace.ir.kernel.values import Digit, Level, Value
-from fusetrace.ir.nodes import Source
 
 
 @dataclass(frozen=True)
@@ -56,13 +55,14 @@ class Routine(HashedOnce):
     has_barriers: bool = False
     """The `barriers` pass has run."""
 
+    @computed_once
+    def _hash(self) -> int:
+        """Its names nearly always tell it from other routines, and are much quicker to hash than its ops."""
+        return hash((self.grid, self.outputs, tuple(op.results for op in self.body)))
+
     @property
     def shared_bytes(self) -> int:
         return max((offset + aligned(value.nbytes) for value, offset in self.allocations), default=0)
-
-    @property
-    def sources(self) -> tuple[Source | None, ...]:
-        return tuple(op.source for op in walk(self.body))
 
     def header(self) -> Iterator[str]:
         arrays = (*(value for _, value in self.inputs), *self.outputs)

@@ -108,7 +108,8 @@ class _Expander:
         if isinstance(value, Indexed) and self.positions:
             used = sorted(self.positions[var] for var in value.variables if var in self.positions)
             value = replace(value, operands=(*value.operands, *used))
-        value_id = self.ids.setdefault(value, len(self.values))
+        # Two updates of a scatter both count, even if they add the same value at the same place.
+        value_id = len(self.values) if isinstance(value, ScatterStore) else self.ids.setdefault(value, len(self.values))
         if value_id == len(self.values):
             self.values.append(value)
             if value_id > _MOST_VALUES:

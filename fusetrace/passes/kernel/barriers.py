@@ -51,7 +51,8 @@ def _synchronised(ops: Sequence[KernelOp], pending: _Pending) -> tuple[list[Kern
         if isinstance(op, BarrierOp):
             pending = pending.after(op)
         elif isinstance(op, LoopOp):
-            op, after_a_trip = _synchronised_loop(op, pending)
+            trip, after_a_trip = _closed(*_synchronised(op.body, pending))
+            op = replace(op, body=tuple(trip))
             pending |= after_a_trip  # It may have no trips.
         else:
             access = _accesses(op)
@@ -63,16 +64,13 @@ def _synchronised(ops: Sequence[KernelOp], pending: _Pending) -> tuple[list[Kern
     return body, pending
 
 
-def _synchronised_loop(loop: LoopOp, pending: _Pending) -> tuple[LoopOp, _Pending]:
-    """If the next trip could overtake this one, the body ends with a barrier."""
-    body, end = _synchronised(loop.body, pending)
-    for scope in (Scope.BLOCK, Scope.CLUSTER):
-        if _synchronised(body, end)[0] == body:
-            break
-        closing = BarrierOp(scope=scope)
-        if _synchronised(body, end.after(closing))[0] == body:
-            body, end = [*body, closing], end.after(closing)
-    return replace(loop, body=tuple(body)), end
+def _closed(body: list[KernelOp], end: _Pending) -> tuple[list[KernelOp], _Pending]:
+    """A loop's body, ending with a barrier if the next trip could otherwise overtake this one."""
+    for closing in ([], [BarrierOp(scope=Scope.BLOCK)]):
+        after = end.after(closing[0]) if closing else end
+        if _synchronised(body, after)[0] == body:
+            return body + closing, after
+    return [*body, BarrierOp(scope=Scope.CLUSTER)], _Pending()
 
 
 def _accesses(outer: KernelOp) -> _Pending:

@@ -7,17 +7,21 @@ from fusetrace.ir.program import Rejected
 from fusetrace.ir.section import Load
 from fusetrace.passes.segment.fusing import Fuser
 from fusetrace.passes.segment.groups import Fusion, Group
+from fusetrace.passes.segment.limits import (
+    LEAST_SHARE,
+    MOST_CALLS_BETWEEN,
+    MOST_FAN,
+    MOST_NODES,
+    MOST_REFUSALS,
+    MOST_SIZE_RATIO,
+)
 
-_NEAR_EPOCHS = 4
-"""Merging across more library calls than this would keep buffers alive for too long."""
-_MOST_NODES = 300
 _LARGE_NODES = 80
+"""A kernel of this size takes long enough to analyse that merges with it are postponed."""
 _RECENT_READERS = 4
-_SHARED_FRACTION = 8
-_DWARFED = 256
+"""How many of an array's readers count as siblings."""
 _PRODUCER_WEIGHT = 4
-_MOST_REFUSALS = 6
-_MANY = 6
+"""Joining a producer also saves a store and a launch, so it is tried before a sibling that shares as many bytes."""
 _TINY_BYTES = 1 << 16
 _DOUBT = 1.02
 """Estimates are not exact, and a close call goes to the single kernel."""
@@ -41,7 +45,7 @@ class Merger:
         """
         refusals: dict[Group, str] = {}
         is_postponed = False
-        while not group.is_final and len(refusals) < _MOST_REFUSALS + len(group.producers):
+        while not group.is_final and len(refusals) < MOST_REFUSALS + len(group.producers):
             untried = [each for each in self._neighbours(group) if each not in refusals]
             ready = [each for each in untried if _size(each) < max(_LARGE_NODES, 2 * _size(group)) or not may_postpone]
             is_postponed = len(ready) < len(untried)
@@ -49,10 +53,12 @@ class Merger:
                 break
             other = ready[0]
             members = self._members(group, other)
-            merged = self._merged(members)
+            # A kernel that it could not join alone is no better a partner with others around it.
+            in_the_way = [refusals[each] for each in members[1:-1] if each in refusals and len(members) <= MOST_FAN]
+            merged = Rejected(in_the_way[0]) if in_the_way else self._merged(members)
             if isinstance(merged, Rejected):
                 refusals |= dict.fromkeys(
-                    members[:-1] if len(members) > _MANY and members[-1] is group else [other], merged.reason
+                    members[:-1] if len(members) > MOST_FAN and members[-1] is group else [other], merged.reason
                 )
                 continue
             epoch = max(member.epoch for member in members)
@@ -84,10 +90,9 @@ class Merger:
         for node_id in subgraph.inputs:
             size = self.nodes[node_id].nbytes
             source = self.fuser.writer.get(node_id) or self.fuser.producer_of(node_id)
-            siblings = self._readers[node_id] if size * _SHARED_FRACTION >= largest else []
+            siblings = self._readers[node_id] if size >= LEAST_SHARE * largest else []
             for other in (source, *siblings):
-                if other is not None and other is not group and abs(other.epoch - group.epoch) <= _NEAR_EPOCHS:
-                    # Joining a producer also saves a store and a launch.
+                if other is not None and other is not group and abs(other.epoch - group.epoch) <= MOST_CALLS_BETWEEN:
                     shared[other] += size * (_PRODUCER_WEIGHT if other is source else 1)
         for consumer in list(group.consumers)[:_RECENT_READERS]:
             shared[consumer] += 0
@@ -104,7 +109,7 @@ class Merger:
         small = [
             each for each in _kernels(second.producers) if self._bytes_read(each) <= _TINY_BYTES and not each.is_final
         ]
-        if first in small and len(small) > _MANY:
+        if first in small and len(small) > MOST_FAN:
             return [*small, second]
         between = self.groups.between(first, second)
         can_follow = len(between) <= 2 and all(isinstance(each.work, Fusion) and not each.is_final for each in between)
@@ -117,18 +122,18 @@ class Merger:
         """Joining such a sibling saves next to nothing, and it would then have to wait for the whole of it."""
         users = self.fuser.subgraphs.users
         is_awaited = any(isinstance(self.nodes[each], Fold) and users[each] for each in small.fusion.subgraph.outputs)
-        return is_awaited and self._bytes_read(large) > _DWARFED * self._bytes_read(small)
+        return is_awaited and self._bytes_read(large) > MOST_SIZE_RATIO * self._bytes_read(small)
 
     def _is_widely_read(self, producer: Group, consumer: Group) -> bool:
         """Whether the two share little, and many more kernels are going to wait for the producer."""
         users, subgraph = self.fuser.subgraphs.users, consumer.fusion.subgraph
         passed = set(producer.fusion.subgraph.outputs).intersection(subgraph.inputs)
         shared = passed | set(producer.fusion.subgraph.inputs).intersection(subgraph.inputs)
-        if sum(self.nodes[node_id].nbytes for node_id in shared) * _SHARED_FRACTION >= self._bytes_read(consumer):
+        if sum(self.nodes[node_id].nbytes for node_id in shared) >= LEAST_SHARE * self._bytes_read(consumer):
             return False
         direct = [user for node_id in passed for user in users[node_id]]
         readers = {each for user in direct for each in (users[user] if isinstance(self.nodes[user], View) else [user])}
-        return len(readers.difference(subgraph.body, producer.fusion.subgraph.body)) > _MANY
+        return len(readers.difference(subgraph.body, producer.fusion.subgraph.body)) > MOST_FAN
 
     def _uses_a_scatters_target(self, fusion: Fusion) -> bool:
         subgraph = fusion.subgraph
@@ -139,34 +144,48 @@ class Merger:
     def _merged(self, members: list[Group]) -> Fusion | Rejected:
         """The last member is the one that may wait for the others."""
         *firsts, last = members
-        limit = _MOST_NODES * (4 if len(firsts) > _MANY else 1)
-        if sum(map(_size, members)) > limit:
-            return Rejected(f"together they have more than {limit} operations")
+        if reason := self._exceeded_limit(members):
+            return Rejected(reason)
+        merged = self.fuser.fusion(frozenset().union(*(member.fusion.anchors for member in members)), members)
+        if isinstance(merged, Rejected):
+            largest = max(members, key=_size)
+            self._refusals[largest] += _size(largest) >= _LARGE_NODES
+            return merged
+        if self._uses_a_scatters_target(merged):
+            return Rejected("one updates an array in place, and the other reads or makes that array")
         apart = sum(member.fusion.microseconds for member in members)
         if firsts[0] in last.producers:
             # A launch is saved only once the other producers, or the other consumers, have gone the same way.
-            rivals = max(len(_kernels(last.producers)) / len(firsts), len(_kernels(firsts[0].consumers)))
-            if rivals > _MANY or self._is_widely_read(firsts[0], last):
-                return Rejected("many kernels feed the later one or wait for the earlier one")
-            apart = apart * _DOUBT + self.fuser.subgraphs.target.costs.launch_us / rivals
-        elif self._is_dwarfed_reduction(firsts[0], last) or self._is_dwarfed_reduction(last, firsts[0]):
-            return Rejected("one is a tiny reduction, which later work of the other may need")
-        elif _would_delay(firsts[0], last) or _would_delay(last, firsts[0]):
-            return Rejected("one is tiny, and waits for a kernel that the other need not wait for")
-        largest = max(members, key=_size)
-        if self._refusals[largest] >= _MOST_REFUSALS:
-            return Rejected("the larger of them has already refused many others")
-        merged = self.fuser.fusion(frozenset().union(*(member.fusion.anchors for member in members)), members)
-        if isinstance(merged, Fusion) and self._uses_a_scatters_target(merged):
-            return Rejected("one updates an array in place, and the other reads or makes that array")
-        self._refusals[largest] += isinstance(merged, Rejected) and _size(largest) >= _LARGE_NODES
-        if isinstance(merged, Fusion) and firsts[0] not in last.producers and not _reads_less(merged, members):
+            apart = apart * _DOUBT + self.fuser.subgraphs.target.costs.launch_us / _fan(members)
+        elif not _reads_less(merged, members):
             return Rejected("they read different parts of what they share")
-        if isinstance(merged, Fusion) and apart <= merged.microseconds < apart * _MOST_REFINEMENT:
+        if apart <= merged.microseconds < apart * _MOST_REFINEMENT:
             merged = self.fuser.refined(merged)
-        if isinstance(merged, Fusion) and merged.microseconds >= apart:
+        if merged.microseconds >= apart:
             return Rejected(f"one kernel would take about {merged.microseconds:.1f} us, and two take {apart:.1f}")
         return merged
+
+    def _exceeded_limit(self, members: list[Group]) -> str | None:
+        first, *_, last = members
+        most = MOST_NODES * (4 if len(members) - 1 > MOST_FAN else 1)  # A hub's many producers are each tiny.
+        if sum(map(_size, members)) > most:
+            return f"together they have more than {most} operations"
+        if first in last.producers:
+            if _fan(members) > MOST_FAN or self._is_widely_read(first, last):
+                return "many kernels feed the later one or wait for the earlier one"
+        elif self._is_dwarfed_reduction(first, last) or self._is_dwarfed_reduction(last, first):
+            return "one is a tiny reduction, which later work of the other may need"
+        elif _would_delay(first, last) or _would_delay(last, first):
+            return "one is tiny, and waits for a kernel that the other need not wait for"
+        if self._refusals[max(members, key=_size)] >= MOST_REFUSALS:
+            return f"the larger one is not tried again after {MOST_REFUSALS} merges with it have failed"
+        return None
+
+
+def _fan(members: list[Group]) -> float:
+    """How many such merges would join the last member to all its producers, or the first to all its users."""
+    *firsts, last = members
+    return max(len(_kernels(last.producers)) / len(firsts), len(_kernels(firsts[0].consumers)))
 
 
 def _size(group: Group) -> int:
@@ -176,14 +195,14 @@ def _size(group: Group) -> int:
 def _would_delay(small: Group, large: Group) -> bool:
     """The large one could then no longer join what the small one waits for, as a sibling."""
     small_bytes, large_bytes = (each.fusion.scheduled.contiguity.footprint(Load) for each in (small, large))
-    return large_bytes > _DWARFED * small_bytes and any(
+    return large_bytes > MOST_SIZE_RATIO * small_bytes and any(
         each not in large.producers for each in _kernels(small.producers)
     )
 
 
 def _reads_less(merged: Fusion, members: list[Group]) -> bool:
     apart = [member.fusion.scheduled.contiguity.footprint(Load) for member in members]
-    return (sum(apart) - merged.scheduled.contiguity.footprint(Load)) * 2 * _SHARED_FRACTION >= min(apart)
+    return (sum(apart) - merged.scheduled.contiguity.footprint(Load)) * 2 >= LEAST_SHARE * min(apart)
 
 
 def _kernels(groups: dict[Group, None]) -> list[Group]:

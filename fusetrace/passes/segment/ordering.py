@@ -28,7 +28,7 @@ def ordered_program(graph: Graph, roles: Roles, fuser: Fuser) -> Program[Graph]:
         own = subgraphs.nodes[node_id].operands
         return tuple(copies.get(each, each) for each in own) if node_id in evaluated else own
 
-    nodes = (replace(subgraphs.nodes[old], operands=renamed(operands(old))) for old in new_ids)
+    nodes = (subgraphs.nodes[old].changed(operands=renamed(operands(old))) for old in new_ids)
     steps: list[Bundle[Graph] | Evaluate] = []
     for group in fuser.groups.in_order(_priorities(graph, fuser).__getitem__):
         if isinstance(group.work, Evaluate):

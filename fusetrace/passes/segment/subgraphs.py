@@ -1,16 +1,14 @@
 """The graph while it is segmented. It cuts out subgraphs, and asks the planner what each would be as a kernel."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from fusetrace.ir.nodes import Fold, Graph, Input, Node, Reduce, Scatter, upstream
 from fusetrace.ir.program import Rejected
 from fusetrace.ir.schedule import Scheduled
 from fusetrace.passes.manager import blaming
 from fusetrace.passes.planner import Planner
-
-_MOST_BUFFERS = 128
-"""In one section. NVRTC takes 0.4 s for a sum of 150 arrays, and over 30 s for one of 600."""
+from fusetrace.passes.segment.limits import MOST_BUFFERS
 
 
 @dataclass(frozen=True)
@@ -39,7 +37,7 @@ class Subgraphs:
             self.append(node, node_id)
 
     def append(self, node: Node, order: float) -> int:
-        self.nodes.append(replace(node, operands=()))
+        self.nodes.append(node.changed(operands=()))
         self.users.append([])
         self.order.append(order)
         self._kinds.append(0)
@@ -52,7 +50,7 @@ class Subgraphs:
         for operand in node.operands:
             self.users[operand].append(node_id)
         self.nodes[node_id] = node
-        self._kinds[node_id] = self._kind_numbers.setdefault(replace(node, operands=()), len(self._kind_numbers))
+        self._kinds[node_id] = self._kind_numbers.setdefault(node.changed(operands=()), len(self._kind_numbers))
 
     def reads(self, node_id: int) -> tuple[int, ...]:
         """The operands whose values a kernel uses. A scatter's target is only written to."""
@@ -75,13 +73,13 @@ class Subgraphs:
                 for node_id in subgraph.inputs
             ]
             for node in map(self.nodes.__getitem__, subgraph.body):
-                nodes.append(replace(node, operands=tuple(local[operand] for operand in node.operands)))
+                nodes.append(node.changed(operands=tuple(local[operand] for operand in node.operands)))
             self._graphs[key] = Graph(tuple(nodes), tuple(local[output] for output in subgraph.outputs))
         return self._graphs[key]
 
     def schedule(self, subgraph: Subgraph, *, may_split: bool, quick: bool = True) -> Scheduled | Rejected:
         buffers = len(subgraph.inputs) + (self._outputs_if_split(subgraph) if may_split else len(subgraph.outputs))
-        most = min(self.target.buffers_per_launch, _MOST_BUFFERS)
+        most = min(self.target.buffers_per_launch, MOST_BUFFERS)
         if buffers > most and not self._is_one_op(subgraph):
             return Rejected(f"it would touch {buffers} arrays, and a kernel may have {most}")
         key = self._structure(subgraph), may_split, quick

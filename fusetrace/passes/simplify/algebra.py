@@ -1,7 +1,6 @@
 """Exact identities of elementwise ops, and constants folded where NumPy agrees with a kernel bit for bit."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -38,9 +37,11 @@ def simplify_map(builder: Builder, node: Map) -> int | None:
         return builder.constant(value, node.shape, node.dtype)
     if OPS[node.op].commutative and len(operands) == 2:
         # Constants go last, so the rules below need look only there.
-        left, right = ((isinstance(builder[operand], Constant), operand) for operand in node.operands)
+        left, right = [
+            (isinstance(each, Constant), number) for each, number in zip(operands, node.operands, strict=True)
+        ]
         if right < left:
-            return builder.add(replace(node, operands=node.operands[::-1]))
+            return builder.add(node.changed(operands=node.operands[::-1]))
     first = node.operands[0]
     match node.op, operands:
         case "select", [Constant(value=condition), _, _]:

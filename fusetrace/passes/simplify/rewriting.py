@@ -5,7 +5,6 @@ folds have no axis of extent 1, nor one along which all their operands are broad
 """
 
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 
 from fusetrace.ir.nodes import Call, Graph, Input, Node
 from fusetrace.ir.target import Target
@@ -41,7 +40,7 @@ def with_replacements(graph: Graph, replacements: Mapping[int, int]) -> Graph:
             if missing := [each for each in operands if each not in new_ids]:
                 pending += missing
             elif (node_id := pending.pop()) not in new_ids:
-                new_ids[node_id] = builder.add(replace(node, operands=tuple(new_ids[each] for each in operands)))
+                new_ids[node_id] = builder.add(node.changed(operands=tuple(new_ids[each] for each in operands)))
     return without_dead_nodes(builder.graph([new_ids[replacements.get(each, each)] for each in graph.outputs]))
 
 
@@ -58,4 +57,4 @@ def without_dead_nodes(graph: Graph) -> Graph:
 
 def _renumbered(node: Node, new_id: Callable[[int], int]) -> Node:
     operands = tuple(map(new_id, node.operands))
-    return node if operands == node.operands else replace(node, operands=operands)
+    return node if operands == node.operands else node.changed(operands=operands)

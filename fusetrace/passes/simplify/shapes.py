@@ -21,11 +21,10 @@ def varying_axes(node: Node) -> set[int]:
     """The axes along which the node is not a mere broadcast."""
     if isinstance(node, Constant):
         return set()
-    own = axis_vars(node.shape)
     if isinstance(node, View | Iota):
-        indices = node.index if isinstance(node, View) else (node.index,)
-        return {axis for axis, var in enumerate(own) if any(var in index.variables for index in indices)}
-    return {axis for axis, var in enumerate(own) if var.extent > 1}
+        used = [var for index in (node.index if isinstance(node, View) else (node.index,)) for var in index.variables]
+        return {axis for axis, var in enumerate(axis_vars(node.shape)) if var in used}
+    return {axis for axis, extent in enumerate(node.shape) if extent > 1}
 
 
 def behind_reshape(nodes: Sequence[Node], node_id: int) -> int:
@@ -47,9 +46,12 @@ def only_axes(builder: Builder, operand: int, axes: Sequence[int]) -> int:
 
 def narrow_map(builder: Builder, node: Map) -> int | None:
     """Compute only along the axes that vary, and broadcast afterwards."""
-    axes = sorted(set().union(*(varying_axes(builder[operand]) for operand in node.operands)))
-    if len(axes) == len(node.shape):
-        return None
+    varying: set[int] = set()
+    for operand in node.operands:
+        varying |= varying_axes(builder[operand])
+        if len(varying) == len(node.shape):
+            return None
+    axes = sorted(varying)
     operands = tuple(only_axes(builder, operand, axes) for operand in node.operands)
     narrow = builder.add(replace(node, shape=builder[operands[0]].shape, operands=operands))
     return builder.broadcast(narrow, node.shape, axes)
