@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import fnmatch
+import gzip
 import importlib.util
 import json
 import os
@@ -15,6 +16,7 @@ from typing import Any
 
 from benchmarks.calls import measure_runtime
 from benchmarks.cost_model import measure_candidates
+from benchmarks.cost_model.fit import fit_report
 from benchmarks.cost_model.regret import recosted, regret_report
 from benchmarks.harness.supervisor import Settings, supervise
 from benchmarks.harness.timing import TIMERS
@@ -82,6 +84,8 @@ def make_parser() -> argparse.ArgumentParser:
     command = commands.add_parser("regret", help="judge today's cost model by saved candidates; needs no GPU")
     command.add_argument("file", type=Path)
     command.add_argument("--jobs", type=positive, default=len(os.sched_getaffinity(0)), help="processes")
+    command = commands.add_parser("fit", help="fit the cost model's constants to saved candidates; needs no GPU")
+    command.add_argument("file", type=Path)
     return parser
 
 
@@ -99,7 +103,7 @@ def seconds(text: str) -> float:
 
 def load(path: Path, parser: argparse.ArgumentParser) -> dict[str, Any]:
     try:
-        results = json.loads(path.read_text())
+        results = json.loads(gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes())
     except (OSError, ValueError) as error:
         parser.error(f"cannot read {path}: {error}")
     if not isinstance(results, dict) or "suite" not in results:
@@ -112,11 +116,12 @@ def load(path: Path, parser: argparse.ArgumentParser) -> dict[str, Any]:
 def main(argv: Sequence[str]) -> int:
     parser = make_parser()
     options = parser.parse_args(argv)
-    if options.suite == "regret":
+    if options.suite in ("regret", "fit"):
         results = load(options.file, parser)
         if results["suite"] != "candidates":
-            parser.error(f"regret needs the results of `candidates`, and {options.file} holds the {results['suite']}")
-        print("\n\n".join(regret_report(recosted(results, options.jobs))))
+            parser.error(f"this needs the results of `candidates`, and {options.file} holds the {results['suite']}")
+        parts = fit_report(results) if options.suite == "fit" else regret_report(recosted(results, options.jobs))
+        print("\n\n".join(parts))
         return 0
     if options.suite == "report":
         results = load(options.file, parser)

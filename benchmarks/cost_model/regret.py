@@ -35,14 +35,18 @@ def as_recorded(results: Row) -> list[Judged]:
     ]
 
 
+def measured_target(results: Row) -> Target:
+    """The GPU on which the results were measured, with today's constants."""
+    recorded = results["machine"]["target"]
+    return Target(**{each.name: recorded[each.name] for each in fields(Target) if each.repr and each.name in recorded})
+
+
 def recosted(results: Row, jobs: int) -> list[Judged]:
     """By the compiler as it is now, for the GPU on which they were measured."""
     rows = [row for row in results["rows"] if row.get("segments")]
     if not rows:
         return []
-    recorded = results["machine"]["target"]
-    target = Target(**{field.name: recorded[field.name] for field in fields(Target) if field.name in recorded})
-    recost = functools.partial(_recost_row, target=target)
+    recost = functools.partial(_recost_row, target=measured_target(results))
     if min(jobs, len(rows)) == 1:
         return [judged for row in rows for judged in recost(row)]
     with workers(min(jobs, len(rows))) as pool:

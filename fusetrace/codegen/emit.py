@@ -30,7 +30,7 @@ _LARGEST_SMALL_BLOCK = 256
 _USUAL_LIMIT = 128
 """ptxas keeps to this many registers where it can, and does so with fewer spills than when it is told to."""
 _SMALLEST_BOUND_BLOCK = 64
-"""An SM may not take as many smaller blocks as its threads allow."""
+"""For smaller blocks, an SM's limit on their number comes before its limit on threads."""
 
 
 def emit(program: Program[Routine], target: Target) -> Plan:
@@ -101,10 +101,10 @@ def _kernel(routines: Sequence[Routine], targets: int, shares_output: bool, targ
 
 
 def _launch_bounds(routines: Sequence[Routine], threads: int, target: Target) -> str:
-    """Unaided, ptxas weighs registers against occupancy well, but may spill to fit one more block on an SM.
+    """Tells ptxas how many blocks an SM must hold, where its own choice of registers would be wrong.
 
-    That is wasted on a large block. And a grid that is meant to be resident all at once needs no more than that,
-    but takes twice as long with less.
+    Left alone it may spill so as to fit one more block, which does not pay for large blocks. And a grid that is meant
+    to be resident all at once takes twice as long if even one block does not fit.
     """
     wanted = threads * max(routine.registers for routine in routines)
     per_sm = -(-sum(routine.grid.blocks for routine in routines) // target.sm_count)
@@ -117,7 +117,7 @@ def _launch_bounds(routines: Sequence[Routine], threads: int, target: Target) ->
 
 
 def _name(every_op: Sequence[KernelOp]) -> str:
-    """Its reducers and its dearest ops, which tell kernels apart in a profile."""
+    """Its reducers and its costliest ops, which tell kernels apart in a profile."""
     reducers = (op.result.reducer for op in every_op if isinstance(op, AccumulateOp))
     folds = [f"{'reduce' if reducer.op else 'fold'}_{reducer.name}" for reducer in reducers]
     maps = sorted((op.op for op in every_op if isinstance(op, MapOp)), key=lambda op: (-OPS[op].cost, op == "convert"))

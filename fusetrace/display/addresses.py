@@ -29,7 +29,7 @@ class Touch:
 
 
 def first_touches(addressed: Addressed, vector: VectorAccess) -> tuple[Touch, ...] | None:
-    """Those of the window's first instruction in the first warp of block 0. None if they depend on the data."""
+    """Those of the vector's first instruction in the first warp of block 0. None if they depend on the data."""
     loops, schedule = addressed.loops, addressed.loops.schedule
     whole = Var("thread", schedule.threads)
     known = {whole, *loops.definitions(), *(var for piece in PIECES for var in loops.of_piece(piece))}
@@ -114,7 +114,7 @@ def _row(is_store: bool, name: str, address: Index, guards: tuple[Guard, ...], m
 
 
 def _in_order(addressed: Addressed) -> list[tuple[VectorAccess, bool]]:
-    """Each window, and whether it is stored. Tiles are filled first, and emptied last."""
+    """Each vector access, and whether it is stored. Tiles are filled first, and emptied last."""
     vectors = [(each, isinstance(addressed.section.values[each.members[0][0]], Store)) for each in addressed.vectors]
     for tile in addressed.copies:
         if tile.is_store:

@@ -73,7 +73,7 @@ def by_kind(launches: Sequence[Launched]) -> list[list[Launched]]:
 
 
 def _label(graph: Graph, computed: frozenset[int]) -> str:
-    """Its folds and its dearest ops."""
+    """Its folds and its costliest ops."""
     nodes = [graph[node_id] for node_id in sorted(computed)]
     maps = sorted((node for node in nodes if isinstance(node, Map)), key=lambda node: -OPS[node.op].cost)
     names = dict.fromkeys(map(operation, (*(node for node in nodes if isinstance(node, Fold | Scatter)), *maps)))

@@ -108,6 +108,19 @@ def jit(
 class Jitted:
     """A function that `jit` has wrapped."""
 
+    # `functools.wraps` copies a function's `__dict__` onto another, so our own state must not be in it.
+    __slots__ = (
+        "__dict__",
+        "__weakref__",
+        "_fn",
+        "_foreign",
+        "_jax_options",
+        "_jit",
+        "_may_move",
+        "_options",
+        "_static",
+    )
+
     def __init__(self, fn: Callable[..., Any], options: Options, jax_options: dict[str, Any]) -> None:
         self._static = StaticArguments.of(fn, jax_options)
         functools.update_wrapper(self, fn, updated=())
@@ -129,7 +142,7 @@ class Jitted:
                 else:
                     if not kwargs:
                         return self._jit(*args)
-                if _PLAIN_TYPES.issuperset(map(type, _flatten((args, kwargs))[0])):
+                if _has_only_plain_leaves((args, kwargs)):
                     return self._jit(*args, **kwargs)
             if (results := self._foreign(args, kwargs)) is not NOT_FOREIGN:
                 return results
@@ -183,7 +196,7 @@ class Jitted:
         except (TypeError, ValueError):
             return False
         # Where only `**kwargs` would take it, a string is more likely a misspelt GPU.
-        return "target" in bound.arguments or not isinstance(target, str | None)
+        return "target" in (*bound.arguments, *self._static.names) or not isinstance(target, str | None)
 
     def _lower(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Lowered:
         with self._device_scope(), deeper_stack:
@@ -194,7 +207,7 @@ class Jitted:
                 traced = self._jit.trace(*packed_args, **packed_kwargs)
                 is_plain = not any(isinstance(x, strided.StridedTree) for x in (*packed_args, *packed_kwargs.values()))
             # What `compile` gives takes row-major arrays, so a trace for other layouts will not do for it.
-            trace = (lambda: traced) if is_plain else functools.partial(self._jit.trace, *args, **kwargs)
+            trace = (lambda: traced) if is_plain else (lambda: self._jit.trace(*args, **kwargs))
             lower_in_jax = compat.with_current_settings(functools.partial(_lower_in_jax, trace, self._options))
             jaxpr = called_jaxpr(traced)
         if foreign:
@@ -220,6 +233,11 @@ class Jitted:
         self._jit.clear_cache()
         self._foreign = ForeignCalls(self._fn, self._static, self._options, self._jax_options)
 
+    @property
+    def _fun(self) -> Callable[..., Any]:
+        """Private in JAX too, but libraries unwrap a jitted function with it."""
+        return self._fn
+
     def _cache_size(self) -> int:
         """Private in JAX too, but libraries' tests count compilations with it."""
         return int(self._jit._cache_size())
@@ -234,6 +252,13 @@ class Jitted:
         if self._jax_options.get("in_shardings") is not None:
             return args, kwargs  # These describe the arrays and not their spans, and JAX cuts those up on the host.
         return self._static.map_others(strided.pack, args, kwargs)
+
+
+def _has_only_plain_leaves(tree: Any) -> bool:
+    try:
+        return _PLAIN_TYPES.issuperset(map(type, _flatten(tree)[0]))
+    except (TypeError, ValueError):  # A static argument need not be a valid pytree. JAX reports any other.
+        return False
 
 
 def _lower_in_jax(trace: Callable[[], jax.stages.Traced], traced_with: Options, options: Options) -> Any:

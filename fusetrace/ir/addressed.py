@@ -11,20 +11,22 @@ from fusetrace.ir.section import Buffer, Section
 
 @dataclass(frozen=True)
 class VectorAccess:
+    """A short stretch of memory that one thread reads or writes whole. Its elements are at `base + offset`."""
+
     buffer: Buffer
     base: Index
     elements: tuple[Var, ...]
-    """The loop variables that move within the window."""
+    """The loop variables that move within the vector."""
     members: tuple[tuple[int, Index], ...]
     """Each access's value id, with its offset."""
     chunks: tuple[tuple[int, int], ...]
     """(offset, elements) of each instruction."""
     guards: tuple[Guard, ...]
-    """These do not depend on the lanes. Where one fails, the window is not needed."""
+    """They are the same for all its elements. Where one fails, no element is needed."""
     is_exact: bool = True
     """Where the guards hold, so do the members' own, and each chunk is within the buffer."""
     realign: int = 0
-    """If not 0, `base` may be anywhere: the window is cut out of aligned chunks of this many elements."""
+    """If not 0, `base` may be anywhere: the vector is cut out of aligned chunks of this many elements."""
 
     @property
     def span(self) -> int:
@@ -43,7 +45,7 @@ class VectorAccess:
 
 @dataclass(frozen=True)
 class StagedCopy:
-    """The block copies between `outside` and `inside`, which have the same lanes and chunks."""
+    """The block copies between `outside` and `inside`, which have the same vectors and chunks."""
 
     is_store: bool
     loops: tuple[Var, ...]

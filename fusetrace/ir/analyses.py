@@ -30,7 +30,7 @@ class Broadcast(HashedOnce):
 
 @dataclass(frozen=True)
 class AccessPattern:
-    """How one load or store walks its buffer."""
+    """How one load or store moves through its buffer."""
 
     value: int
     strides: tuple[int | None, ...]
@@ -111,7 +111,7 @@ def byte_range(access: Access, pattern: AccessPattern) -> ByteRange:
 
 
 def joint_footprint(ranges: Iterable[ByteRange]) -> int:
-    """Of some accesses of one buffer. Unequal ones are taken to touch different bytes, as far as there is room."""
+    """Of some accesses of one buffer. Two that differ count as touching different bytes, up to the size of their range."""
     joined: list[ByteRange] = []
     for each in sorted(set(ranges)):
         if joined and each.start < joined[-1].stop:

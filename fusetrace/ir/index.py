@@ -96,6 +96,11 @@ class Index:
     def _text(self) -> str:
         return format_sum([(str(atom), factor) for atom, factor in self.terms], self.constant)
 
+    @computed_once
+    def term_count(self) -> int:
+        """With those under divisions, as often as they are written."""
+        return sum(1 if isinstance(atom, Var) else 1 + atom.operand.term_count for atom, _ in self.terms)
+
     @property
     def is_linear(self) -> bool:
         return all(isinstance(atom, Var) for atom, _ in self.terms)

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from fusetrace.ir.index import Guard, Index, Var, flatten, of, open_guards, unflatten
-from fusetrace.ir.schedule import Piece, Schedule, Tiling, greatest_shift, tiling_name
+from fusetrace.ir.schedule import Piece, Schedule, Tiling, greatest_shift, piece_name, tiling_name
 from fusetrace.ir.section import Buffer
 
 
@@ -92,7 +92,7 @@ class Loops:
         return open_guards([Guard(position, 0, self.schedule.tilings[number].extent)])
 
     def has_step(self, step: Var, ahead: int = 0) -> Guard:
-        """Holds if the serial loop gets this far past its present trip. All the threads of a cluster agree."""
+        """Holds if the serial loop has the trip that is `ahead` trips after this one. All the threads of a cluster agree."""
         if self.size is None or step != self.var(self.size.tiling, "step"):
             return Guard(of(step) + ahead, 0, step.extent)
         tiling = self.schedule.tilings[self.size.tiling]
@@ -122,6 +122,4 @@ def axes_at(tiling: Tiling, position: Index) -> dict[Var, Index]:
 
 
 def piece_var(schedule: Schedule, number: int, piece: Piece) -> Var:
-    return Var(
-        f"{tiling_name(number)}_{'element' if piece == 'lane' else piece}", getattr(schedule.tilings[number], piece)
-    )
+    return Var(f"{tiling_name(number)}_{piece_name(piece)}", getattr(schedule.tilings[number], piece))

@@ -130,13 +130,18 @@ def greatest_shift(schedule: Schedule, number: int) -> int:
 
 
 def tile_side(tiling: Tiling) -> int:
-    """Those of the tile's elements that lie in vectors which are not wholly beyond the axes."""
+    """The tile's length, without the vectors that lie wholly beyond the end of the axes."""
     return min(tiling.tile, -(-tiling.extent // tiling.lane) * tiling.lane)
+
+
+def piece_name(piece: Piece) -> str:
+    """To CUDA a lane is a thread of a warp, so outside `Tiling` that piece goes by another name."""
+    return "element" if piece == "lane" else piece
 
 
 def describe_tiling(tiling: Tiling, extent: str = "") -> str:
     """Given the text of an extent that is only known at run time, it leaves the outermost count open."""
-    counts = [f"{getattr(tiling, piece)} {piece}s" for piece in PIECES if getattr(tiling, piece) > 1]
+    counts = [f"{getattr(tiling, piece)} {piece_name(piece)}s" for piece in PIECES if getattr(tiling, piece) > 1]
     if extent:
         counts[0] = f"enough {counts[0].split()[1]}"
     return f"({', '.join(map(str, tiling.axes))}) = {extent or tiling.extent} as {' x '.join(counts)}"

@@ -38,7 +38,7 @@ THIN = 8
 _USES_PER_BYTE = 2
 """How many products an element of a stored operand can take part in, for each of its bytes, at the speed of memory."""
 _REORDERING_STORED = 4
-"""How much dearer it is to reorder an array that is in memory than one that a kernel is about to write."""
+"""How much more it costs to reorder an array that is in memory than one that a kernel is about to write."""
 
 
 @dataclass(frozen=True)
@@ -105,6 +105,8 @@ def _is_thin(builder: Builder, node: Contract, groups: _Groups) -> bool:
 def _as_sum(builder: Builder, node: Contract, groups: _Groups) -> int:
     dtypes = [node.dtype, *(builder[operand].dtype for operand in node.operands)]
     dtype = (F64 if F64 in dtypes else F32) if any(each.is_float for each in dtypes) else node.dtype
+    if not node.dtype.is_float and dtypes[1] != dtypes[2]:
+        dtype = node.dtype  # JAX casts operands of two types to that of the result.
     times, plus = ("and", "or") if dtype == BOOL else ("mul", "add")
     wide = [builder.convert(operand, dtype) for operand in node.operands]
 

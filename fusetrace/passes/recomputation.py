@@ -3,9 +3,10 @@
 Keeping a value takes the time to move its bytes, and computing it again the time to issue its instructions. So each
 place where a value could wait has a *budget*: the instructions for each element that cost as much as waiting there.
 Among the values that are within it, `min_cut.cheapest_cut` keeps the fewest bytes.
+
+The residuals of a gradient have no budget: `frontend.primitives.residuals` computes all elementwise work again.
 """
 
-import math
 from enum import Enum
 
 from fusetrace.ir.dtypes import DType
@@ -30,8 +31,6 @@ class Wait(Enum):
     """Likewise, but each element is needed several times, and would be computed as often."""
     OUTSIDE_A_LOOP = 1
     """Each trip loads it, in place of what it is computed from, which is seldom much smaller."""
-    FOR_THE_BACKWARD_PASS = math.inf
-    """Its memory is taken until then, which limits the size of a model. No elementwise work is worth that."""
 
 
 def budget(wait: Wait, target: Target) -> float:
@@ -43,7 +42,7 @@ def budget(wait: Wait, target: Target) -> float:
 def budgets_on_chip(target: Target) -> tuple[float, ...]:
     """For a value that waits in registers for a reduction. They cost occupancy, so the cost model tries each budget.
 
-    The first repeats all but the dearest ops, the second keeps what `tanh`, `log` and the like give, and the last
+    The first repeats all but the costliest ops, the second keeps what `tanh`, `log` and the like give, and the last
     repeats only the plainest.
     """
     most = budget(Wait.BETWEEN_KERNELS, target)

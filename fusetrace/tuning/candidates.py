@@ -11,7 +11,7 @@ _HOPELESS_RATIO, _HOPELESS_US = 6.0, 20.0
 
 
 def kind_of(schedule: Schedule) -> str:
-    """Such as "lanes 8x1, serial, prefetch". The cost model errs more between kinds than within one."""
+    """Such as "vectors 8x1, serial, prefetch". The cost model errs more between kinds than within one."""
     traits = {
         "staged": bool(schedule.staged),
         "shifted": schedule.align_to is not None,
@@ -20,8 +20,8 @@ def kind_of(schedule: Schedule) -> str:
         "shared": schedule.keep_in_shared,
         "prefetch": schedule.prefetch,
     }
-    lanes = "x".join(str(tiling.lane) for tiling in schedule.tilings)
-    return ", ".join([f"lanes {lanes}", *(name for name, is_present in traits.items() if is_present)])
+    widths = "x".join(str(tiling.lane) for tiling in schedule.tilings)
+    return ", ".join([f"vectors {widths}", *(name for name, is_present in traits.items() if is_present)])
 
 
 def varied(ranked: Iterable[Scheduled], *, leading: int, per_kind: int, most: int) -> list[Scheduled]:

@@ -106,7 +106,7 @@ class Comparison:
             return f"it failed: {error}"
 
     def timed_call(self, executable: Executable) -> Callable[[], Any]:
-        """A call for a timer, which must run in the workshop."""
+        """A call for a timer, which must run on the compile pool's thread."""
 
         def call() -> Any:
             self._spare = executable(self._args, self._spare)

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 from benchmarks.__main__ import main
-from benchmarks.cost_model import measure_candidates, open_segments
-from benchmarks.cost_model.regret import as_recorded, recosted, regret_report
+from benchmarks.cost_model import fit, measure_candidates, open_segments
+from benchmarks.cost_model.regret import as_recorded, measured_target, recosted, regret_report
 from benchmarks.harness.compiling import Outcome
 from benchmarks.harness.supervisor import Reporter, Settings
 from fusetrace.runtime.backends import resolve_backend, target_for
@@ -88,3 +88,12 @@ def test_regret_refuses_other_files(tmp_path, capsys, content, words):
     with pytest.raises(SystemExit):
         main(["regret", str(path)])
     assert words in capsys.readouterr().err
+
+
+def test_the_fit_recovers_a_constant_from_the_times_that_it_gives(results):
+    target = measured_target(json.loads(results))
+    (sample,) = fit.samples(json.loads(results), target)
+    slower = dataclasses.replace(target, costs=dataclasses.replace(target.costs, kernel_start_us=3.0))
+    samples = [dataclasses.replace(sample, us=sample.us * np.exp(sample.log_errors(slower)))] * 30
+    before, after = (np.abs(samples[0].log_errors(each)).max() for each in (target, fit.fitted(samples, target)))
+    assert after < before / 2

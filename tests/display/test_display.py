@@ -261,7 +261,7 @@ def test_a_difference_of_schedules_or_kernels_has_the_lines_that_changed(tiled):
     plain = ft.jit(lambda x, b: x + b).lower(f32(96, 200), f32(200))
     for name in ("schedule", "emit"):
         lines = str(diff(plain.stages[name], tiled.stages[name])).split("\n")
-        assert any(line.startswith("+") and "20 threads x 2 lanes" in line for line in lines)
+        assert any(line.startswith("+") and "20 threads x 2 elements" in line for line in lines)
     assert str(diff(plain.kernels[0], plain.kernels[0])).startswith("no change")
     side_by_side = text_of(tree_of(diff(plain.stages["domain"], plain.stages["contiguity"])))
     assert side_by_side.index("Before") < side_by_side.index("After") < side_by_side.index("Aligned to")

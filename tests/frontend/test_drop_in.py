@@ -1,6 +1,7 @@
 """All that `jax.jit` offers: its options, its errors, and the members of the function and of its stages."""
 
 import copy
+import dataclasses
 import functools
 import gc
 import logging
@@ -321,3 +322,33 @@ def test_an_unusable_donation_is_told_once():
         low = ft.jit(lambda x: x.sum(), donate_argnums=0).lower(X)
         low.out_info, low.compile().cost_analysis()
     assert sum("donated buffers" in str(each.message) for each in caught) == 1
+
+
+def test_wrapping_one_jitted_function_as_another_changes_only_its_name():
+    loss = ft.jit(lambda x: (x * x).sum())
+    gradient = functools.update_wrapper(ft.jit(jax.grad(loss)), loss)
+    np.testing.assert_array_equal(gradient(jnp.arange(3.0)), [0, 2, 4])
+
+
+def test_a_result_may_check_its_leaves():
+    @jax.tree_util.register_dataclass
+    @dataclasses.dataclass
+    class Checked:
+        value: jax.Array
+
+        def __post_init__(self):
+            assert isinstance(self.value, jax.Array)
+
+    assert ft.jit(lambda x: Checked(x + 1))(1.0).value == 2
+
+
+def test_a_lowered_function_outlives_its_jit():
+    x = np.ones((2, 3), np.float32).T
+    low = ft.jit(lambda x: x * 2).lower(x)
+    gc.collect()
+    np.testing.assert_array_equal(low.compile()(x), 2 * x)
+
+
+def test_a_static_argument_need_not_be_a_pytree():
+    FrozenDict = pytest.importorskip("flax.core").FrozenDict
+    assert ft.jit(lambda x, table: x * table[1], static_argnums=1)(3.0, FrozenDict({1: 2, "a": 3})) == 6

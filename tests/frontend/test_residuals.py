@@ -116,3 +116,10 @@ def test_with_jaxs_checks_on(transform):
 
     with jax.enable_checks(True):
         assert_like_jax(lambda jit: transform(jit(fn))(X / 10))
+
+
+def test_effects_in_a_second_derivative():
+    cos, sin = jax.custom_jvp(jnp.cos), jax.custom_jvp(jnp.sin)
+    sin.defjvp(lambda primals, tangents: (sin(*primals), cos(*primals) * tangents[0]))
+    cos.defjvp(lambda primals, tangents: (cos(*primals), -io_callback(np.sin, primals[0], *primals) * tangents[0]))
+    np.testing.assert_allclose(jax.grad(jax.grad(ft.jit(lambda x: sin(x) ** 2)))(1.0), 2 * np.cos(2), rtol=1e-5)

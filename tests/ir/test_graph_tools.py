@@ -28,7 +28,7 @@ from fusetrace.ir.nodes import (
     coordinates,
     position_var,
 )
-from fusetrace.ir.printer import format_graph, format_node
+from fusetrace.ir.printer import format_node
 from fusetrace.ir.reducers import simple
 from fusetrace.ir.verifier import VerificationError, verify
 
@@ -180,7 +180,7 @@ def test_64_bit_values_live_with_x64_off(stage):
 
 
 def test_every_kind_of_node_is_printed():
-    lines = format_graph(every_kind()).splitlines()
+    lines = str(every_kind()).splitlines()
     assert lines[2].endswith("    # model.py:12")
     assert [line.removesuffix("    # model.py:12") for line in lines] == [
         "%0 = f32[2,3] input 0",

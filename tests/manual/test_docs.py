@@ -7,7 +7,6 @@ import re
 from pathlib import Path
 
 import pytest
-from hypothesis import settings
 
 from fusetrace.cli.main import COMMANDS
 
@@ -23,24 +22,22 @@ def examples_of(page):
     return ["\n" * text.count("\n", 0, block.start(1)) + block[1] for block in blocks]
 
 
-@pytest.fixture
-def few_hypothesis_examples():
-    settings.register_profile("few", settings.get_profile("seeded"), max_examples=2)
-    settings.load_profile("few")
-    yield
-    settings.load_profile("seeded")
+def run_examples(examples, name, folder, monkeypatch):
+    """Runs them in order, and then the tests that they define. Gives their variables."""
+    monkeypatch.chdir(folder)
+    monkeypatch.setenv("FUSETRACE_TUNING_FILE", str(folder / "tuning.json"))
+    scope = {"__name__": "__main__"}
+    for example in examples:
+        exec(compile(example, name, "exec"), scope)
+    for variable, value in scope.items():
+        if variable.startswith("test_"):
+            value()
+    return scope
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if examples_of(page)], ids=lambda page: page.name)
 def test_a_pages_examples_run_in_order(page, tmp_path, monkeypatch, few_hypothesis_examples):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("FUSETRACE_TUNING_FILE", str(tmp_path / "tuning.json"))
-    scope = {"__name__": "__main__"}
-    for example in examples_of(page):
-        exec(compile(example, str(page), "exec"), scope)
-    for name, value in scope.items():
-        if name.startswith("test_"):
-            value()
+    run_examples(examples_of(page), str(page), tmp_path, monkeypatch)
 
 
 def test_every_link_leads_to_a_file():

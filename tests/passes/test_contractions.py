@@ -67,3 +67,10 @@ def test_what_our_kernels_make_needs_no_transpose():
     low = ft.jit(jax.grad(attention, (0, 1, 2))).lower(Spec((2, 48, 3, 4, 32), BF16), keys, keys)
     assert len(low.library_calls) == 5 and "transpose" not in low.delegated
     assert "stablehlo.transpose" not in low.as_text()
+
+
+def test_operands_of_two_types_are_cast_to_an_integer_result():
+    def fn(x, y):
+        return lax.dot(x, y, preferred_element_type=jnp.int32)
+
+    assert ft.jit(fn)(jnp.array([1.5, 2.5]), jnp.array([2, 2])) == 6

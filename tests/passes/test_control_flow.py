@@ -216,3 +216,31 @@ def test_complex_carries_and_keys(rng):
     z = rng.standard_normal((6, 4)).astype(np.complex64) * (1 + 0.5j)
     fn = lambda z: lax.scan(step, (z[0], jax.random.key(0)), z)[1]  # noqa: E731
     np.testing.assert_allclose(ft.jit(fn, fallback="error")(z), jax.jit(fn)(z), rtol=1e-5)
+
+
+def test_a_sum_over_the_trips_keeps_the_precision_of_its_carry():
+    def fn(xs):
+        return lax.scan(
+            lambda total, x: (total + x.sum(0).astype(jnp.float16).astype(jnp.float32), None), xs[0, 0] * 0, xs
+        )[0]
+
+    np.testing.assert_array_equal(ft.jit(fn)(jnp.full((100, 16, 4), 80.0)), [128_000] * 4)
+
+
+def test_a_counter_that_wraps_numbers_no_rows():
+    def step(carry, _):
+        count, rows, total = carry
+        return (count + 1, rows + 1, total + rows.T @ rows), None
+
+    def fn(rows):
+        return lax.scan(step, (jnp.uint8(0), rows, jnp.zeros((16, 16))), length=300)[0]
+
+    check(fn, jnp.zeros((1, 16)), exact=True)
+
+
+def test_a_huge_invariant_stays_in_its_loop():
+    def fn(points, best):
+        return lax.fori_loop(0, 20, lambda _, best: (jnp.sqrt(jnp.abs(points[:, None] - points)) + best).min(1), best)
+
+    vector = jax.ShapeDtypeStruct((50_000,), jnp.float32)
+    assert sum(kernel.bytes_written for kernel in ft.jit(fn).lower(vector, vector, target="sm_90").kernels) < 1e8

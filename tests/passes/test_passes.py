@@ -345,7 +345,7 @@ def test_a_dear_op_is_not_repeated_in_any_later_phase_of_a_row():
 
     low = ft.jit(fn).lower(jax.random.key(0), jax.ShapeDtypeStruct((4096, 2048), jnp.float32))
     (segment,) = low.stages["broadcast"].segments()
-    for keep in ways_to_keep(segment.work):
+    for keep in ways_to_keep(segment.work, ft.Target()):
         assert "threefry" not in [getattr(segment.work.section.values[each], "op", "") for each in keep.repeated]
 
 

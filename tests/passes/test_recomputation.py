@@ -70,3 +70,17 @@ def test_scores_recomputed_against_a_saved_maximum(shift, gradient, wrap, rng):
         with jax.disable_jit():
             expected = jax.grad(loss)(*map(jnp.asarray, args))
         np.testing.assert_allclose(gradient(loss)(*args), expected, atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x: jnp.exp(jax.checkpoint(jax.nn.log_softmax)(x)).max(-1).sum(),
+        lambda x: jnp.exp(x - x.mean(-1, keepdims=True) @ jnp.ones((1, 16))).max(-1).sum(),
+        lambda x: in_a_loop(lambda t, logs: (jnp.exp(logs) * t).max(-1).sum())(1.0, jax.nn.log_softmax(x)),
+    ],
+    ids=["checkpoint", "product", "loop"],
+)
+def test_the_gradient_of_a_maximum_finds_its_element(fn, rng):
+    x = 2 * rng.standard_normal((32, 16), np.float32)
+    np.testing.assert_allclose(jax.grad(ft.jit(fn))(x), jax.grad(fn)(x), rtol=1e-3, atol=1e-4)

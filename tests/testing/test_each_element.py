@@ -231,3 +231,18 @@ def test_a_wrong_finite_value_is_caught_where_other_evaluations_are_not_finite(f
     assert oracle.objection_to_values([got]) is None
     got[0] = 5
     assert oracle.objection_to_values([got]) is not None
+
+
+def test_an_exact_quotient_is_held_to_its_value():
+    x = np.arange(-20, 20, dtype=np.float32)
+    oracle = Oracle(lambda x: jnp.round(x / 2).astype(jnp.int8), [x])
+    assert oracle.objection(lax.round(x / 2).astype(jnp.int8))
+
+
+def test_jaxs_error_in_an_exact_sum_excuses_no_greater_one():
+    x = jnp.ones(1024, jnp.bfloat16) * 3
+    oracle, by_jax = Oracle(jnp.cumsum, [x]), jnp.cumsum(x)
+    exact = (3.0 * jnp.arange(1, 1025)).astype(jnp.bfloat16)
+    worst = jnp.argmax(jnp.abs(by_jax - exact))
+    assert oracle.objection(exact) is None
+    assert oracle.objection(exact.at[worst].add(exact[worst] - by_jax[worst]))

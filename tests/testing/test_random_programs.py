@@ -14,7 +14,7 @@ import fusetrace.testing
 from fusetrace.runtime.backends import target_for
 from fusetrace.testing import RandomArray, random_pipeline, random_program
 from fusetrace.testing.fuzzer import loops, minimise, products, updates
-from fusetrace.testing.fuzzer.draft import Draft, Unsuitable
+from fusetrace.testing.fuzzer.draft import ProgramBuilder, Unsuitable
 from fusetrace.testing.fuzzer.generate import at_another_extent
 from fusetrace.testing.fuzzer.trial import run_trial
 from fusetrace.testing.strategies import arrays, programs
@@ -86,7 +86,7 @@ FAMILIES = {
 def test_the_generator_writes_each_kind_of_loop_update_and_product():
     written = []
     for seed, operation in itertools.product(range(60), (loops.loop, updates.update, products.product)):
-        draft = Draft(Random(seed), x64=False)
+        draft = ProgramBuilder(Random(seed), x64=False)
         with contextlib.suppress(Unsuitable):
             written.append(operation(draft, draft.fresh((4, 6), "float32")))
     assert [name for name, pattern in FAMILIES.items() if not any(re.search(pattern, each) for each in written)] == []

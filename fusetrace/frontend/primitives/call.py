@@ -46,20 +46,22 @@ left_to_xla = jax.make_user_context(False)
 
 def stage(fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], options: Options) -> Any:
     """`fn(*args, **kwargs)` as one call. Its operands are what `fn` closes over, and then the arguments' leaves."""
-    explains = jax.explain_cache_misses.value
+    explains, structures = jax.explain_cache_misses.value, []
 
     @functools.wraps(fn, updated=())
     def explained(*args: Any, **kwargs: Any) -> Any:
         with jax.explain_cache_misses(explains):
-            return fn(*args, **kwargs)
+            leaves, structure = jax.tree.flatten(fn(*args, **kwargs))
+        structures.append(structure)  # A pytree's constructor may check its leaves, so it is only given real ones.
+        return leaves
 
     # JAX has just explained why it traces the user's function, and would do so again for this trace within that one.
     with deeper_stack, jax.explain_cache_misses(False):
-        closed, shapes = jax.make_jaxpr(explained, return_shape=True)(*args, **kwargs)
+        closed = jax.make_jaxpr(explained)(*args, **kwargs)
     body, consts = compat.open_jaxpr(closed)
     operands = [*consts, *jax.tree.leaves((args, kwargs))]
     results = call_p.bind(*operands, call_jaxpr=compat.close_jaxpr(body), options=options)
-    return jax.tree.unflatten(jax.tree.structure(shapes), results)
+    return jax.tree.unflatten(structures[-1], results)
 
 
 def wrap_body(body: Jaxpr, options: Options) -> Jaxpr:

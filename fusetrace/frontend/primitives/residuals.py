@@ -1,7 +1,8 @@
 """Chooses what the forward pass of a call saves for its backward pass.
 
 Left alone, JAX saves nearly every intermediate, and each is a store that a fused kernel would not have needed.
-We save the results of library calls and reductions, and recompute the cheap values between them.
+We save the results of library calls and reductions, and recompute the elementwise work between them, whatever
+it costs: a residual holds its memory until the backward pass, which limits the size of a model.
 """
 
 import functools
@@ -53,7 +54,8 @@ def _checkpointed(jaxpr: Jaxpr) -> list[core.JaxprEqn]:
             rewritten.extend(map(_with_bodies_rewritten, eqns))
             continue
         body = piece_of(jaxpr, eqns, [var for eqn in eqns for var in eqn.outvars if last_use.get(var, -1) >= end])
-        params = {"jaxpr": body, "prevent_cse": False, "differentiated": False, "policy": _is_costly}
+        policy = _is_costly_or_a_match if any(map(_finds_extremes, eqns)) else _is_costly
+        params = {"jaxpr": body, "prevent_cse": False, "differentiated": False, "policy": policy}
         source, remat_p = compat.without_scopes(eqns[0].source_info), core.primitives.remat_p
         rewritten.append(core.new_jaxpr_eqn(body.invars, body.outvars, remat_p, params, set(), source, eqns[0].ctx))
     return rewritten
@@ -83,11 +85,14 @@ def _has_users_derivative(eqn: core.JaxprEqn) -> bool:
 
 def _derivative_is_plain(whole: Jaxpr, eqn: core.JaxprEqn) -> bool:
     """A checkpoint would refuse or repeat the effects of a derivative rule, and they show only once it is traced."""
+    if eqn.params.get("symbolic_zeros"):
+        return False  # The rule may do something else for each set of inputs that is differentiated.
     try:
-        derivative = compat.jvp_of(piece_of(whole, [eqn], eqn.outvars))
+        first = compat.jvp_of(piece_of(whole, [eqn], eqn.outvars))
+        second = compat.jvp_of(first)
     except Exception:  # It may have no derivative, which is no error unless the program asks for one.
         return False
-    return not derivative.effects and _all_survive_saving(derivative)
+    return not first.effects and not second.effects and _all_survive_saving(first)
 
 
 def _all_survive_saving(jaxpr: Jaxpr) -> bool:
@@ -113,3 +118,14 @@ def _is_costly(primitive: core.Primitive, /, *operand_types: Any, **params: Any)
             _is_costly(eqn.primitive, **eqn.params) for body in core.jaxprs_in_params(params) for eqn in body.eqns
         )
     return primitive.name not in _CHEAP
+
+
+def _finds_extremes(eqn: core.JaxprEqn) -> bool:
+    inner = (each for body in core.jaxprs_in_params(eqn.params) for each in body.eqns)
+    return eqn.primitive.name in ("reduce_max", "reduce_min") or any(map(_finds_extremes, inner))
+
+
+def _is_costly_or_a_match(primitive: core.Primitive, /, *operand_types: Any, **params: Any) -> bool:
+    """The gradient of a maximum goes to the elements that equal it, so those are found in the pass that made both."""
+    is_match = primitive.name == "eq" and jnp.issubdtype(operand_types[0].dtype, jnp.floating)
+    return is_match or _is_costly(primitive, *operand_types, **params)

@@ -8,10 +8,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from fusetrace.ir.builder import Builder
+from fusetrace.ir.dtypes import I32, I64
 from fusetrace.ir.nodes import (
     Contract,
     Gather,
     Graph,
+    Input,
     Loop,
     Map,
     Node,
@@ -27,7 +29,7 @@ from fusetrace.passes.control_flow.carries import counter_values, input_count, w
 from fusetrace.passes.simplify import Simplifier
 
 _SPARE_BYTES = 32 * MIB
-"""New stacks may take this much, and beyond it half of what the loop's operands take already."""
+"""New stacks may take this much, and beyond it half of the temporaries that the loop has already."""
 
 
 @dataclass(frozen=True)
@@ -67,6 +69,8 @@ def sum_after_loop(builder: Builder, loop: Loop) -> dict[int, int]:
 
 
 def _visits_each_row(builder: Builder, loop: Loop, position: int) -> bool:
+    if loop.body[position].dtype not in (I32, I64):  # A narrower counter might wrap.
+        return False
     return loop.trips is not None and counter_values(builder, loop, position) in ((0, 1), (loop.trips - 1, -1))
 
 
@@ -83,8 +87,14 @@ def _accumulators(body: Graph) -> list[_Accumulator]:
         is_sum = isinstance(step, Contract) or (isinstance(step, Reduce) and step.reducer.is_sum)
         if is_sum and all(len(users[each]) == 1 and each not in body.outputs for each in chain):
             found.append(_Accumulator(position, chain[-1], tuple(reversed(chain[:-1]))))
-    # A narrow product that is widened to be accumulated would lose that precision, if it were rounded after the sum.
-    return [each for each in found if body[each.total].dtype.bits >= min(32, body[each.position].dtype.bits)]
+    return [each for each in found if _is_as_wide_as_its_carry(body, each)]
+
+
+def _is_as_wide_as_its_carry(body: Graph, accumulator: _Accumulator) -> bool:
+    """Otherwise the whole sum would be rounded to a type that only its terms had, and might overflow."""
+    carry = body[accumulator.position].dtype
+    dtypes = (body[each].dtype for each in (accumulator.total, *accumulator.steps))
+    return all(dtype == carry or dtype.bits > carry.bits for dtype in dtypes)
 
 
 def _is_float_cast(body: Graph, node: Node) -> bool:
@@ -96,7 +106,10 @@ def _is_float_cast(body: Graph, node: Node) -> bool:
 def _worth_moving(builder: Builder, loop: Loop, counter: int) -> tuple[list[_Accumulator], list[int]]:
     """The accumulators, and the body's values that must be stacked for them."""
     body, stacked, moved = loop.body, [], []
-    room = _SPARE_BYTES + sum(builder[operand].nbytes for operand in set(loop.operands)) // 2
+    room = (
+        _SPARE_BYTES
+        + sum(builder[operand].nbytes for operand in set(loop.operands) if not isinstance(builder[operand], Input)) // 2
+    )
     # Plain sums come last, and move only if what they read is stacked anyway.
     for accumulator in sorted(_accumulators(body), key=lambda each: isinstance(body[each.total], Reduce)):
         total = body[accumulator.total]

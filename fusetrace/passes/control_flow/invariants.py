@@ -7,7 +7,6 @@ from fusetrace.ir.builder import Builder
 from fusetrace.ir.index import flatten
 from fusetrace.ir.nodes import (
     Call,
-    Concat,
     Constant,
     Contract,
     ControlFlow,
@@ -24,12 +23,13 @@ from fusetrace.ir.nodes import (
     upstream,
 )
 from fusetrace.ir.ops import OPS
-from fusetrace.ir.target import Target
+from fusetrace.ir.target import MIB, Target
 from fusetrace.passes.min_cut import cheapest_cut
 from fusetrace.passes.recomputation import Wait, budget
 from fusetrace.passes.simplify import Simplifier
 from fusetrace.passes.simplify.rewriting import without_dead_nodes
 
+_MOST_RISEN_BYTES = 32 * MIB
 _DEEPEST = 12
 """How many ops back from an operand to look for smaller values."""
 
@@ -110,7 +110,10 @@ def _smallest_inputs(
         if not is_free:
             prices[node_id] = node.nbytes
         is_stored_anyway = node_id in for_library and node_id not in written_inside
-        if is_free or (_is_cheap(node, target) and depth < _DEEPEST and not is_stored_anyway):
+        # Where the user has left a large array to be made in the loop, it may be too large to store.
+        is_too_large = node_id in written_inside and isinstance(node, Map | Gather) and node.nbytes > _MOST_RISEN_BYTES
+        may_sink = _is_cheap(node, target) or (is_too_large and node_id not in for_library)
+        if is_free or (may_sink and depth < _DEEPEST and not is_stored_anyway):
             operands[node_id] = node.operands
             pending += [(operand, depth + 1) for operand in node.operands]
     return cheapest_cut(operands, prices, needed)
@@ -119,7 +122,7 @@ def _smallest_inputs(
 def _is_cheap(node: Node, target: Target) -> bool:
     if isinstance(node, Map):
         return OPS[node.op].cost <= budget(Wait.OUTSIDE_A_LOOP, target)
-    return isinstance(node, View | Pad | Concat)
+    return isinstance(node, View | Pad)
 
 
 def _keeps_runs(outer: Builder, view: View) -> bool:

@@ -1,6 +1,6 @@
 """Simplify loops and branches together with the graph around them.
 
-Afterwards no body has a dead carry, result or input, cheap operands are computed inside, and a loop's dear invariants
+Afterwards no body has a dead carry, result or input, cheap operands are computed inside, and a loop's costly invariants
 outside. Control flow whose path is known is gone. Each body is later compiled by the whole pipeline, like any graph.
 """
 

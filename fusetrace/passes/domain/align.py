@@ -28,14 +28,14 @@ from fusetrace.ir.nodes import (
 )
 from fusetrace.ir.program import Rejected
 from fusetrace.passes.domain.axes import Axes, Coordinates
-from fusetrace.passes.domain.reads import around, at_point, branches, composed, unrolled_points
+from fusetrace.passes.domain.reads import around, at_point, branches, composed, is_too_long_to_compose, unrolled_points
 from fusetrace.passes.simplify.shapes import varying_axes
 
 _SHORT_AXIS = 5
 """Reductions along axes this short, such as pooling windows, are written out term by term."""
 _MOST_ROWS = 8
 _MOST_PRODUCTS = 64
-"""That a thread writes out for each element which it loads."""
+"""The most products that a thread writes out for each element that it loads."""
 _MOST_COPIES = 64
 """How many different coordinates one computed node may be wanted at."""
 
@@ -147,7 +147,7 @@ class _Aligner:
                 self.axes.unroll_if_short(var)
 
     def _unroll_packed_axes(self) -> None:
-        """A short summed axis that a product's largest array lacks, as with weights packed into words, likewise."""
+        """Unrolls a short summed axis that a product's largest array lacks, such as the place of a weight in its word."""
         scopes = {scope for each, scope in self.reduction_scopes.items() if _is_product(self.body, self.body[each])}
         if not scopes or not self.loads:
             return
@@ -188,6 +188,8 @@ class _Aligner:
                 for operand in node.operands:
                     self.wanted[operand].append(at)
             case View():
+                if is_too_long_to_compose(node, at):
+                    at = tuple(variable(f"p{node_id}_{axis}", extent) for axis, extent in enumerate(node.shape))
                 self._want(node.operands[0], composed(node, node.shape, at))
             case Gather():
                 # Positions are no axes, so they are never split or identified.

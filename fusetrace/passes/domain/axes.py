@@ -27,7 +27,7 @@ class Axes:
         self.scopes: dict[Var, set[int]] = {}
         """The axes that still exist, with the scopes that loop over each."""
         self.unrolled: set[Var] = set()
-        """Small axes that get no loop: their values are computed once for each point."""
+        """Small axes that get no loop: their work is written out for each point."""
         self.limits: list[tuple[Guard, set[int]]] = []
         """Guards that keep scopes within their own extent, where they borrow longer axes."""
         self._replaced: dict[Var, Index] = {}
@@ -148,7 +148,7 @@ class Axes:
         return False
 
     def unroll_for(self, guards: Sequence[Guard]) -> None:
-        """Where the guards cut an axis into a few equal parts, peel those, so that each knows its side."""
+        """Where the guards cut an axis into a few equal parts, unroll those, so that no guard is left to test."""
         for guard in self._open(guards):
             edges = [edge - guard.index.constant for edge in (guard.start, guard.stop)]
             var, factor = guard.index.terms[0]
@@ -164,7 +164,7 @@ class Axes:
                 self.unrolled |= deciding
 
     def unroll(self, coordinates: Coordinates, most_terms: int = _MOST_TERMS) -> None:
-        """Peel the axes of these coordinates, unless too many points are peeled already."""
+        """Unroll the axes of these coordinates, unless too many points are unrolled already."""
         axes = {var for index in coordinates for var in self.resolve(index).variables if var in self.scopes}
         if _volume(self.unrolled | axes) <= most_terms:
             self.unrolled |= axes

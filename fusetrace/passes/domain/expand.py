@@ -4,7 +4,7 @@ from collections.abc import Generator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from fusetrace.ir.dtypes import BOOL, I32, I64
+from fusetrace.ir.dtypes import BOOL, I32, I64, DType
 from fusetrace.ir.index import Guard, Index, Var, flatten, of, open_guards
 from fusetrace.ir.nodes import (
     Concat,
@@ -46,7 +46,7 @@ from fusetrace.ir.section import (
 )
 from fusetrace.passes.domain.align import Alignment, Nest, loop_shape, written_part
 from fusetrace.passes.domain.axes import Coordinates
-from fusetrace.passes.domain.reads import around, branches, composed, unrolled_points
+from fusetrace.passes.domain.reads import around, branches, composed, is_too_long_to_compose, unrolled_points
 
 _MOST_VALUES = 4000
 
@@ -64,6 +64,10 @@ def expand(body: Graph, alignment: Alignment) -> Section | Rejected:
         return _Expander(body, alignment).section()
     except _DoesNotFit as reason:
         return Rejected(str(reason))
+
+
+def _index_type(largest: int) -> DType:
+    return I32 if largest < 2**31 else I64
 
 
 class _Expander:
@@ -144,6 +148,8 @@ class _Expander:
                     MapValue(dtype=node.dtype, operands=operands, op=node.op, attrs=node.attrs, source=node.source)
                 )
             case View():
+                if is_too_long_to_compose(node, at):
+                    at = tuple(map(self._named, at, node.shape))
                 return (yield node.operands[0], composed(node, node.shape, at))
             case Gather():
                 positions = yield from self._positions(node.operands[1:], node.limits, at)
@@ -161,12 +167,18 @@ class _Expander:
         raise _DoesNotFit(f"a kernel cannot compute a {type(node).__name__}")
 
     def _positions(self, operands: Sequence[int], limits: Sequence[int], at: Coordinates) -> _Steps:
-        positions = []
-        for value, limit in zip((yield from self._each(operands, at)), limits, strict=True):
-            position = self._add(Position(dtype=I32 if limit < 2**31 else I64, operands=(value,), limit=limit))
-            self.positions[position_var(position, limit)] = position
-            positions.append(of(position_var(position, limit)))
-        return positions
+        return list(map(self._position, (yield from self._each(operands, at)), limits))
+
+    def _position(self, value: int, limit: int) -> Index:
+        position = self._add(Position(dtype=_index_type(limit), operands=(value,), limit=limit))
+        self.positions[position_var(position, limit)] = position
+        return of(position_var(position, limit))
+
+    def _named(self, index: Index, extent: int) -> Index:
+        if index.is_linear:
+            return index
+        dtype = _index_type(max(-index.low, index.high, extent))
+        return self._position(self._add(Coordinate(dtype=dtype, index=index)), extent)
 
     def _where(self, guards: Sequence[Guard], inside: int, outside: int) -> int:
         if not open_guards(guards):

@@ -1,7 +1,7 @@
 """Give a segment one set of axes, and say what is computed at each point of it.
 
 `align` splits and identifies the axes of the segment's nodes, `expand` turns nodes into scalar values
-whose addresses are composed views, `merge` joins the axes that every access walks together, and `masks`
+whose addresses are composed views, `merge` joins the axes that every access steps through as one, and `masks`
 finds the loads that can be skipped.
 """
 

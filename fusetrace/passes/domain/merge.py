@@ -1,4 +1,4 @@
-"""Put a section's axes in memory order, and merge those that everything walks together."""
+"""Put a section's axes in memory order, and merge those that every access steps through as one."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -70,12 +70,12 @@ def _can_merge(
     return (
         all((outer in axes) == (inner in axes) for axes in loops)
         and all(axes.index(outer) + 1 == axes.index(inner) for axes in scans if outer in axes)
-        and all(_walks_together(index, outer, inner) for index in indices)
+        and all(_steps_together(index, outer, inner) for index in indices)
     )
 
 
-def _walks_together(index: Index, outer: Var, inner: Var) -> bool:
+def _steps_together(index: Index, outer: Var, inner: Var) -> bool:
     factors = dict(index.terms)
     return factors.get(outer, 0) == factors.get(inner, 0) * inner.extent and all(
-        _walks_together(atom.operand, outer, inner) for atom in factors if not isinstance(atom, Var)
+        _steps_together(atom.operand, outer, inner) for atom in factors if not isinstance(atom, Var)
     )

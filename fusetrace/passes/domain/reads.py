@@ -8,8 +8,18 @@ from fusetrace.ir.index import Guard, Index, Var, constant
 from fusetrace.ir.nodes import Concat, Gather, Graph, Pad, Scatter, Shape, View, axis_vars, position_var
 from fusetrace.passes.domain.axes import Coordinates
 
+_LONGEST_COMPOSED = 24
+
 Branch = tuple[tuple[Guard, ...], int, Coordinates]
 """If the guards hold, the value is this operand at these coordinates."""
+
+
+def is_too_long_to_compose(view: View, at: Coordinates) -> bool:
+    """A reshape repeats its coordinates under `//` and `%`, so a chain of them would double its text at each link.
+
+    Such coordinates are computed into run-time positions first, which the view then refers to by name.
+    """
+    return sum(index.term_count for index in at) > _LONGEST_COMPOSED and not all(each.is_linear for each in view.index)
 
 
 def composed(
@@ -51,7 +61,7 @@ def branches(graph: Graph, node: Pad | Concat, at: Coordinates) -> list[Branch]:
 
 
 def unrolled_points(unrolled: Collection[Var], at: Sequence[Index]) -> Iterator[dict[Var, Index]]:
-    """Every assignment to the peeled axes that the coordinates use."""
+    """Every assignment to the unrolled axes that the coordinates use."""
     used = sorted({var for index in at for var in index.variables if var in unrolled}, key=str)
     for point in itertools.product(*(range(var.extent) for var in used)):
         yield {var: constant(value) for var, value in zip(used, point, strict=True)}

@@ -60,7 +60,7 @@ def derive_indices(scheduled: Scheduled) -> Addressed:
         levels.append(tuple(var for var in nesting if var in varying))
 
     accesses = {value_id: value for value_id, value in enumerate(values) if isinstance(value, Access)}
-    # A run-time position that changes from lane to lane can put those lanes anywhere, and so can a scatter's mask.
+    # A run-time position or a scatter's mask that differs among a vector's elements breaks the vector up.
     scattered = {
         value_id: {var for operand in access.operands[isinstance(access, Store) :] for var in levels[operand]}
         for value_id, access in accesses.items()
@@ -113,7 +113,7 @@ def _written_once(store: Store, original: Store, section: Section, loops: Loops,
             zeros += [of(loops.var(number, piece)) for piece in ("step", "rank", "rep", "thread", "lane")]
             zeros += [] if number in shared_out else [of(loops.var(number, "block"))]
     guards = [guard for index in zeros for guard in _is_zero(index)]
-    # A loop that nothing else in the store uses is not run at all, rather than guarded.
+    # If the store does not otherwise vary over a loop, it is placed outside that loop, and needs no guard for it.
     used = (
         varying
         | store.variables

@@ -1,4 +1,4 @@
-"""The loop variables of a schedule, and the one total map from them to each axis."""
+"""Makes the loop variables of a schedule, and decides whether its leading extent is given at the launch."""
 
 import math
 from dataclasses import replace
@@ -34,7 +34,7 @@ def _run_time_size(section: Section, schedule: Schedule) -> RunTimeSize | None:
     if axis is None or number is None or (tiling := schedule.tilings[number]).step * tiling.block == 1:
         return None
     inner, share = tiling.extent // axis.extent, tiling.rank * tiling.tile
-    # Whole vectors need no guard for each lane, so the code does depend on whether the extent has them.
+    # An extent of whole vectors needs no guard for each element, so such extents get code of their own.
     unit = math.gcd(tiling.extent, math.lcm(inner, tiling.lane))
     size = RunTimeSize(number, unit, tiling.extent // unit, growing_buffers(section, axis), is_ragged=False)
     if tiling.step == 1 and tiling.covered == tiling.extent and inner % share == 0:

@@ -1,8 +1,7 @@
 """Vector accesses, proved from final addresses.
 
-A *window* is a short stretch of memory that one thread reads or writes whole: `base + offset`, where only
-`offset` depends on the thread's lanes. Accesses that lie side by side share one, and it is moved in the
-widest chunks to which `base` is provably aligned.
+Accesses that lie side by side in one thread are joined into a `VectorAccess`. That is moved in the widest chunks to
+which its start is provably aligned.
 """
 
 import itertools
@@ -19,7 +18,7 @@ _LARGEST_ACCESS_BITS = 1024
 
 
 def vectorise(accesses: dict[int, Access], elements: dict[int, tuple[Var, ...]]) -> list[VectorAccess]:
-    """Each access is a member of exactly one window. `elements` has the variables that may move within it."""
+    """Each access is a member of exactly one vector. `elements` has the variables that may move within it."""
     alike: dict[object, list[int]] = {}
     for value_id, access in accesses.items():
         innermost = _by_stride(access.index, elements[value_id])[:1]
@@ -60,7 +59,7 @@ def _neighbourhoods(accesses: dict[int, Access]) -> Iterator[dict[int, Access]]:
 
 
 def _widest_vector(members: dict[int, Access], unrolled: Sequence[Var]) -> VectorAccess:
-    """Take in lanes by rising stride for as long as that makes the chunks wider."""
+    """Lets the vector run along more of a thread's variables, by rising stride, while that makes its chunks wider."""
     first = next(iter(members.values()))
     order = _by_stride(first.index, unrolled)
     best = _vector(members, ()) or _scalar_access(members)
@@ -125,7 +124,7 @@ def _vector(members: dict[int, Access], elements: tuple[Var, ...]) -> VectorAcce
 
 
 def _for_some_element(guard: Guard, elements: Sequence[Var]) -> Guard | None:
-    """A guard that does not depend on the lanes, and holds wherever this one holds for any of them."""
+    """A guard on the whole vector, which holds wherever this one holds for any of its elements."""
     strides = [guard.index.stride(var) for var in elements]
     if None in strides:
         return None
@@ -134,7 +133,7 @@ def _for_some_element(guard: Guard, elements: Sequence[Var]) -> Guard | None:
 
 
 def for_every_element(guards: Sequence[Guard], elements: Sequence[Var]) -> tuple[Guard, ...]:
-    """Guards that do not depend on the lanes, and hold where these hold for all of them."""
+    """Guards on the whole vector, which hold where these hold for all of its elements."""
     every = []
     for guard in guards:
         is_linear = all(guard.index.stride(var) is not None for var in elements)

@@ -89,14 +89,12 @@ class Phases:
 
     def saved_behind(self, value_ids: Iterable[int]) -> list[int]:
         """These values, with each recomputed one replaced by those that it is computed from."""
-        saved, pending = [], list(value_ids)
-        while pending:
-            value_id = pending.pop()
-            if value_id not in self.context.places and self._is_recomputed(value_id):
-                pending += self.values[value_id].operands
-            else:
-                saved.append(value_id)
-        return saved
+        value_ids, places = list(value_ids), self.context.places
+        recomputed = self.context.section.upstream(
+            value_ids, lambda each: each in places or not self._is_recomputed(each)
+        )
+        used = (*value_ids, *(operand for each in recomputed for operand in self.values[each].operands))
+        return [value_id for value_id in used if value_id not in recomputed]
 
     def phase(self, sinks: Sequence[Sink], wanted: Collection[int] = ()) -> list[KernelOp]:
         """Feeds the sinks, and leaves the `wanted` values in registers. Every fold behind them must be finished."""

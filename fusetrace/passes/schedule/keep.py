@@ -41,13 +41,13 @@ def ways_to_keep(broadcast: Broadcast, target: Target) -> list[Keep]:
         return []
     costs = {instructions(broadcast.section.values[value_id]) for value_id in row_values(broadcast)}
     # Budgets that allow the same ops give the same choice.
-    dearest = (max((cost for cost in costs if cost <= most), default=0) for most in budgets_on_chip(target))
-    keeps = (choose_kept(broadcast, cost) for cost in dict.fromkeys(dearest))
+    most_instructions = (max((cost for cost in costs if cost <= most), default=0) for most in budgets_on_chip(target))
+    keeps = (choose_kept(broadcast, cost) for cost in dict.fromkeys(most_instructions))
     return list({keep.kept: keep for keep in keeps}.values())
 
 
-def choose_kept(broadcast: Broadcast, dearest: float) -> Keep:
-    """The fewest bytes to keep, such that no op of more than `dearest` instructions runs twice."""
+def choose_kept(broadcast: Broadcast, most_instructions: float) -> Keep:
+    """The fewest bytes to keep, such that no op of more than `most_instructions` instructions runs twice."""
     section, rows, depths = broadcast.section, row_values(broadcast), broadcast.section.fold_depths()
     persistent = section.persistent_axes
     sinks = [value_id for value_id, value in enumerate(section.values) if isinstance(value, Store | FoldValue)]
@@ -59,7 +59,7 @@ def choose_kept(broadcast: Broadcast, dearest: float) -> Keep:
 
     def can_repeat(value_id: int) -> bool:
         value = section.values[value_id]
-        return value_id in shared if isinstance(value, Load) else instructions(value) <= dearest
+        return value_id in shared if isinstance(value, Load) else instructions(value) <= most_instructions
 
     def needed(depth_range: range, stop: set[int]) -> list[int]:
         roots = [each for sink in sinks if depths[sink] in depth_range for each in section.values[sink].operands]

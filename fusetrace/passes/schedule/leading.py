@@ -20,7 +20,7 @@ _SATURATING_BYTES = 256 * MIB
 
 
 def leading_axis(section: Section) -> Var | None:
-    """The outermost axis, if no stride, guard or awaited fold depends on its extent."""
+    """The outermost axis, if no stride, guard or persistent fold depends on its extent."""
     if not section.axes or section.axes[0] in section.persistent_axes:
         return None
     axis = section.axes[0]
@@ -47,7 +47,7 @@ def at_nominal_extent(section: Section) -> Section | None:
         return None
     growing = growing_buffers(section, axis)
     unit_bits = max((buffer.size * buffer.dtype.bits // axis.extent for buffer in growing), default=0)
-    # The least of its range: more parallelism than is needed does less harm than too little.
+    # It is the least extent of its range, since too much parallelism does less harm than too little.
     extent = _SHORTEST_ROUNDED
     while extent * _RANGE <= axis.extent and extent * unit_bits < 8 * _SATURATING_BYTES:
         extent *= _RANGE

@@ -24,10 +24,14 @@ _LONGEST_LONE_FOLD = 64
 KnownExtents = dict[tuple[tuple[Tiling, ...], AccessSummary | None], Extents]
 
 
+def keep_of(contiguity: Contiguity, schedule: Schedule, target: Target) -> Keep | None:
+    known = (keep for keep in ways_to_keep(contiguity.broadcast, target) if keep.kept == schedule.kept)
+    return next(known, Keep(schedule.kept, schedule.kept, ()) if schedule.kept else None)
+
+
 def costed(contiguity: Contiguity, schedule: Schedule, target: Target) -> Scheduled:
     """With the estimates for this legal schedule."""
-    known = (keep for keep in ways_to_keep(contiguity.broadcast, target) if keep.kept == schedule.kept)
-    keep = next(known, Keep(schedule.kept, schedule.kept, ()) if schedule.kept else None)
+    keep = keep_of(contiguity, schedule, target)
     features = CostFeatures(contiguity, tuple(tiling.axes for tiling in schedule.tilings))
     return _scheduled(contiguity, schedule, estimate(features, schedule, keep, target))
 

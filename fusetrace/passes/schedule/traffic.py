@@ -134,7 +134,7 @@ def _interleaved_bits(extents: Extents, summary: AccessSummary) -> int:
 
 
 def _shortness(request: _Request) -> float:
-    """How often a line must be halved to be as short as the pieces."""
+    """How many times a cache line must be halved to be as short as the request's pieces."""
     return max(0.0, math.log2(_LINE / request.piece_bytes))
 
 

@@ -23,7 +23,7 @@ class Fuser:
         self.required = set(required)
         self.may_split = True
         self.writer: dict[int, Group] = {}
-        """Of each node that is in memory, or that is an anchor. Not every anchor is stored."""
+        """The group that makes each anchor, and each node that is in memory. Not every anchor is stored."""
         self._producer_of: dict[int, Group] = {}
         self._unstorable: set[int] = set()
 
@@ -71,7 +71,7 @@ class Fuser:
         return Fusion(anchors, subgraph, scheduled, scheduled.microseconds + asked)
 
     def refined(self, fusion: Fusion) -> Fusion:
-        """With the schedule that a full search finds. Drafts start with that of a quick one."""
+        """With the schedule that a full search finds. Fusions start with that of a quick one."""
         best = self.subgraphs.schedule(fusion.subgraph, may_split=self.may_split, quick=False)
         if isinstance(best, Rejected) or (gain := fusion.scheduled.microseconds - best.microseconds) <= 0:
             return fusion
@@ -107,13 +107,16 @@ class Fuser:
                     group.work = replace(smaller, anchors=smaller.anchors.intersection(smaller.subgraph.body))
                     self.groups.set_producers(group, self.producers(smaller.subgraph))
             read.update(group.fusion.subgraph.inputs)
-        # What no kernel computes any more has no writer.
+        # Forget the writers of the nodes that no kernel computes any more.
         for node_id, group in list(self.writer.items()):
             if group not in self.groups.alive or (isinstance(group.work, Fusion) and node_id not in group.work.anchors):
                 del self.writer[node_id]
 
     def _producers_storing(self, nodes: Collection[int]) -> dict[Group, Fusion | Rejected]:
-        """Their homes, each as it would be if it stored them. All at once, as registering one can move a home."""
+        """The kernels that compute these nodes, each with the fusion that it would be if it also stored them.
+
+        All are worked out before any is changed, since changing one can change which kernel computes a node.
+        """
         return {
             producer_of: self._storing(producer_of, nodes)
             for producer_of in dict.fromkeys(map(self._producer_of.__getitem__, nodes))
@@ -174,7 +177,7 @@ class Fuser:
             leaks = any(user not in inside or (user in needed and user not in anchors) for user in users)
             if leaks or node_id in self.required or isinstance(self.subgraphs.nodes[node_id], Scatter):
                 needed.add(node_id)
-        # A kernel that is older than an anchor may compute it again, from another anchor that seems to have no use.
+        # An older kernel may load an anchor to compute its users again, although all of those are inside this one.
         for member in members:
             for consumer in member.consumers:
                 if consumer not in members and isinstance(consumer.work, Fusion):

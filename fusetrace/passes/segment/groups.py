@@ -1,4 +1,4 @@
-"""The acyclic graph of kernels and evaluated nodes that the segmenter grows."""
+"""Fusion groups: the acyclic graph that the segmenter grows. Each is one kernel, or one node that XLA evaluates."""
 
 import heapq
 from collections.abc import Callable, Collection, Iterable
@@ -54,7 +54,7 @@ class Groups:
     def add(
         self, work: Fusion | Evaluate, epoch: int, producers: Iterable[Group], replacing: Collection[Group] = ()
     ) -> Group:
-        """A new unit, which takes over the consumers of those that it replaces."""
+        """A new group, which takes over the consumers of those that it replaces."""
         self._count += 1
         group = Group(self._count, work, epoch)
         self.alive[group] = None
@@ -96,7 +96,7 @@ class Groups:
         return [group for group in self.in_order(lambda group: group.serial) if isinstance(group.work, Fusion)]
 
     def between(self, first: Group, last: Group) -> list[Group]:
-        """The units that wait for `first`, and that `last` waits for directly."""
+        """The groups that wait for `first`, and that `last` waits for directly."""
         return [group for group in last.producers if group is not first and self.leads_to([first], [group])]
 
     def leads_to(self, members: Collection[Group], producers: Collection[Group]) -> bool:

@@ -35,7 +35,7 @@ class Merger:
         self._readers: dict[int, list[Group]] = defaultdict(list)
         self._postponed: list[Group] = []
         self._refusals: Counter[Group] = Counter()
-        """How often the analysis of a merge with each large kernel came to nothing."""
+        """For each large kernel, how many merges with it turned out to be impossible."""
 
     def grow(self, group: Group, *, may_postpone: bool = True) -> None:
         """Merge greedily, taking first the neighbours that share the most bytes, and then settle the result.
@@ -74,7 +74,7 @@ class Merger:
             self._readers[node_id] = [*readers[1 - _RECENT_READERS :], group]
 
     def finish(self) -> None:
-        """Make the merges that are still postponed. The latest go first, so that small kernels gather on their way."""
+        """Makes the postponed merges, the latest first, so that small kernels join each other before a large one."""
         while self._postponed:
             if (group := self._postponed.pop()) in self.groups.alive:
                 self.grow(group, may_postpone=False)
@@ -119,7 +119,7 @@ class Merger:
         return sum(self.nodes[node_id].nbytes for node_id in group.fusion.subgraph.inputs)
 
     def _is_dwarfed_reduction(self, small: Group, large: Group) -> bool:
-        """Joining such a sibling saves next to nothing, and it would then have to wait for the whole of it."""
+        """Whether the small kernel has a reduction that later work needs, and that joining the large one would delay."""
         users = self.fuser.subgraphs.users
         is_awaited = any(isinstance(self.nodes[each], Fold) and users[each] for each in small.fusion.subgraph.outputs)
         return is_awaited and self._bytes_read(large) > MOST_SIZE_RATIO * self._bytes_read(small)
@@ -193,7 +193,7 @@ def _size(group: Group) -> int:
 
 
 def _would_delay(small: Group, large: Group) -> bool:
-    """The large one could then no longer join what the small one waits for, as a sibling."""
+    """Whether the small kernel has a producer that the large one would have to wait for, if they were one."""
     small_bytes, large_bytes = (each.fusion.scheduled.contiguity.footprint(Load) for each in (small, large))
     return large_bytes > MOST_SIZE_RATIO * small_bytes and any(
         each not in large.producers for each in _kernels(small.producers)

@@ -47,7 +47,7 @@ def ordered_program(graph: Graph, roles: Roles, fuser: Fuser) -> Program[Graph]:
 
 
 def _order_readers_first(graph: Graph, fuser: Fuser) -> None:
-    """What may take an array's buffer waits for the array's other readers, unless one of those waits for it."""
+    """A kernel that may overwrite an array runs after the array's other readers, unless they need its result."""
     readers: dict[int, list[Group]] = defaultdict(list)
     for group in fuser.groups.alive:
         work = group.work

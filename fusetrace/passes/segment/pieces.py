@@ -13,13 +13,13 @@ from fusetrace.passes.segment.groups import Fusion
 from fusetrace.passes.segment.subgraphs import Subgraphs
 
 _WORTH_TRYING = 1.15
-"""How far from the speed of memory the single section must be, which selects among all pieces at every element."""
+"""Pieces are tried only if the single section takes at least this multiple of the time to move its bytes."""
 _LATENCY_US = 1.5
 """What even the smallest kernel takes."""
 
 
 def piecewise(subgraphs: Subgraphs, fusion: Fusion) -> tuple[Segment[Graph], ...]:
-    """The segments, if the draft makes one concatenation and is faster so. Otherwise none."""
+    """The segments, if the fusion makes one concatenation and would be faster in pieces. Otherwise none."""
     output = fusion.subgraph.outputs[0]
     concat = subgraphs.nodes[output]
     floor = fusion.scheduled.contiguity.footprint(Access) / subgraphs.target.bytes_per_us

@@ -1,4 +1,4 @@
-"""Nodes that should first get a kernel of their own. A later merge undoes that wherever it does not pay."""
+"""Finds the nodes that should start with a kernel of their own. A later merge undoes that wherever it does not pay."""
 
 from collections.abc import Callable, Sequence
 

@@ -37,7 +37,7 @@ class Roles:
     required: frozenset[int]
     """The nodes that a kernel must write."""
     snapshots: dict[int, list[int]]
-    """By scatter, those among them that save a part of its target beforehand. Each is a kernel by itself."""
+    """For each scatter, the required nodes that copy part of its target before it is overwritten."""
 
 
 def assign_roles(graph: Graph) -> Roles:

@@ -2,9 +2,9 @@
 
 An *anchor* is a node that exactly one kernel computes: a fold, a scatter, or something that must be in
 memory. Anchors are placed in program order. Each starts as a kernel of its own, which computes again or
-loads whatever it needs (`drafting`), and then merges with its neighbours while that saves time (`merging`).
+loads whatever it needs (`fusing`), and then merges with its neighbours while that saves time (`merging`).
 Last, each reduction that is to cross blocks is split into a partial node and a combine node, and the
-combines merge like any other kernel.
+combines merge like any other kernel (`splitting`).
 """
 
 from collections import defaultdict
@@ -87,9 +87,10 @@ class _Segmenter:
         self.merger.finish()
 
     def _only_finishes_a_reduction(self, node_id: int) -> bool:
-        """Such a result is placed last: once merged, it would stop the reduction from crossing blocks.
+        """Whether it is a result that only casts or reshapes a reduction, or a scalar such as a loss.
 
-        So is a scalar result such as a loss, lest it tie what its gradient needs to what it waits for itself.
+        These are placed last. Merged early, the first would keep its reduction from crossing blocks. The second would
+        make the kernels that it joins wait for all of its inputs, and the backward pass with them.
         """
         node = self.graph[node_id]
         if node.size == 1 and isinstance(node, Map):

@@ -19,7 +19,7 @@ def split_reductions(fuser: Fuser, merger: Merger) -> None:
 
 
 def _split(fuser: Fuser, group: Group) -> list[Group]:
-    """Make the unit write partial results, and add a kernel that combines each family of them."""
+    """Make the group write partial results, and add a kernel that combines each family of them."""
     if group.fusion.scheduled.section.terminal_reductions:
         group.work = fuser.refined(group.fusion)
     section, schedule = group.fusion.scheduled.section, group.fusion.scheduled.schedule

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from fusetrace.ir.builder import Builder
-from fusetrace.ir.index import ZERO, Index, Var, flatten, open_guards
+from fusetrace.ir.index import ZERO, flatten, open_guards
 from fusetrace.ir.nodes import Concat, Constant, Fold, Iota, Map, Node, Pad, Scan, View, axis_vars, coordinates
 
 MOST_PIECES = 256
@@ -69,7 +69,7 @@ def simplify_view(builder: Builder, node: View) -> int | None:
             return builder.add(replace(source, shape=node.shape, index=source.index.substitute(at)))
         case View():
             index = [inner.substitute(at) for inner in source.index]
-            if sum(map(_term_count, index)) <= _LARGEST_INDEX:
+            if sum(each.term_count for each in index) <= _LARGEST_INDEX:
                 return builder.view(source.operands[0], node.shape, index)
         case Pad():
             return _view_of_pad(builder, node)
@@ -143,7 +143,3 @@ def simplify_fold(builder: Builder, node: Fold) -> int | None:
     if isinstance(node, Scan):
         return builder.reshape(builder.scan(node.reducer, operands, axes[0])[node.result], node.shape)
     return builder.reshape(builder.reduce(node.reducer, operands, axes)[node.result], node.shape)
-
-
-def _term_count(index: Index) -> int:
-    return sum(1 if isinstance(atom, Var) else 1 + _term_count(atom.operand) for atom, _ in index.terms)

@@ -3,6 +3,7 @@
 import inspect
 import types
 from collections.abc import Callable, Sequence
+from numbers import Integral
 from typing import Any
 
 import jax
@@ -31,6 +32,8 @@ def check(fn: Callable[..., Any], *args: Any, exact: bool = False, **jit_options
     Raises:
         MismatchError: Says which result is wrong, by how much, and which pass or kernel first gets it wrong.
     """
+    if any(isinstance(leaf, jax.ref.Ref) for leaf in jax.tree.leaves(args)):
+        raise TypeError("check calls the function several times, so it takes no Ref: make the Ref inside the function")
     if isinstance(fn, types.MethodType) and isinstance(fn.__func__, Jitted):
         return check(fn.__func__, fn.__self__, *args, exact=exact, **jit_options)
     if isinstance(fn, Jitted):
@@ -99,4 +102,4 @@ def _fix_static_arguments(
 
 
 def _as_tuple(option: Any) -> tuple[Any, ...]:
-    return (option,) if isinstance(option, int | str) else tuple(option or ())
+    return (option,) if isinstance(option, Integral | str) else tuple(option or ())

@@ -22,6 +22,8 @@ class Ranges:
         """`truth` is the float64 evaluation, and `dtype` is the result's own."""
         self.truth = as_reals(truth)
         self._low, self._high = np.full(self.truth.shape, np.inf), np.full(self.truth.shape, -np.inf)
+        self._of_the_model = self._low.copy(), self._high.copy()
+        """The ranges without JAX's own values."""
         self._seen = {name: np.zeros(self.truth.shape, bool) for name in ("inf", "-inf", "0.0", "-0.0")}
         info = working_type(dtype)
         with np.errstate(all="ignore"):
@@ -32,12 +34,13 @@ class Ranges:
             self._flushed = float(info.smallest_normal)
             self.add(np.where(np.isfinite(self.truth), as_reals(truth.astype(dtype)), self.truth))
 
-    def add(self, evaluation: Array) -> None:
+    def add(self, evaluation: Array, *, by_jax: bool = False) -> None:
         """Takes in one more evaluation of the result. Its NaNs and infinities leave the ranges as they are."""
         values = as_reals(evaluation)
         finite = np.isfinite(values)
-        np.minimum(self._low, values, out=self._low, where=finite)
-        np.maximum(self._high, values, out=self._high, where=finite)
+        for low, high in [(self._low, self._high)] + [self._of_the_model] * (not by_jax):
+            np.minimum(low, values, out=low, where=finite)
+            np.maximum(high, values, out=high, where=finite)
         self._seen["inf"] |= values == np.inf
         self._seen["-inf"] |= values == -np.inf
         self._seen["0.0"] |= (values == 0) & ~np.signbit(values)
@@ -66,7 +69,9 @@ class Ranges:
     def _bounds(self) -> tuple[Array, Array]:
         with np.errstate(all="ignore"):
             width = self._high - self._low
-            margin = width + self._slack + self._flushed
+            # An integer that every correct rounding gives is exact. If JAX misses it, that excuses no greater error.
+            is_exact = (self._of_the_model[0] == self._of_the_model[1]) & (np.floor(self.truth) == self.truth)
+            margin = np.where(is_exact & (self.truth != 0), 0, width) + self._slack + self._flushed
             # Beside a pole, such as a division by what has cancelled, a smaller error gives a larger value.
             has_no_digits = width >= np.minimum(np.abs(self._low), np.abs(self._high))
             is_at_a_pole = has_no_digits & (width > 0) & (self._seen["inf"] | self._seen["-inf"])

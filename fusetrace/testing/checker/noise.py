@@ -232,6 +232,15 @@ def _wide_error(eqn: Any, operands: Sequence[Any], result: Any, is_noisy: bool) 
 def _is_exact(eqn: Any, operands: Sequence[Any], result: Any, dtype: Any) -> Any:
     """Where every correct compiler gets the true result, before it is rounded to a type narrower than float32."""
     name = eqn.primitive.name
+    if name == "div" and dtype.kind != "c":
+        is_short = _round(result, None, np.dtype(np.float32)) == result
+        return (
+            is_short
+            & (_size(operands[0]) < 2**24)
+            & _is_integer(operands[0])
+            & _is_integer(operands[1])
+            & (result * operands[1] == operands[0])
+        )
     if name not in _ADDITIONS | _PRODUCTS or eqn.params.get("y", 0) < 0:
         return np.False_
     if name in _PRODUCTS and dtype.kind != "c":

@@ -32,7 +32,7 @@ class Oracle:
         self._jitted = _on_host(self._expected)
         self._by_device: dict[Any, list[list[Array]]] = {}
         self._by_seed: dict[int | None, list[Array]] = {}
-        self._ranges: dict[tuple[int, Any], tuple[Ranges, Iterator[list[Array]]]] = {}
+        self._ranges: dict[tuple[int, Any], tuple[Ranges, Iterator[tuple[list[Array], bool]]]] = {}
 
     def objection(self, results: Any) -> str | None:
         """What is wrong with `results`, or None if they keep the accuracy promise."""
@@ -47,7 +47,8 @@ class Oracle:
 
     def objection_to_values(self, leaves: Sequence[Any]) -> str | None:
         """Like `objection`, for flattened results that have the right types. Complex ones may come as pairs."""
-        with left_to_xla(True):
+        # The evaluations in float64 mix types freely, whatever the user's program may do.
+        with left_to_xla(True), jax.numpy_dtype_promotion("standard"):
             for number, (got, leaf) in enumerate(zip(_on_host(leaves), leaves, strict=True)):
                 is_pairs = self._jitted[number].dtype.kind == "c" and got.dtype.kind != "c"
                 values = np.ascontiguousarray(got).view(self._jitted[number].dtype)[..., 0] if is_pairs else got
@@ -116,24 +117,25 @@ class Oracle:
         """Widens the elements' ranges by more evaluations, until they hold `got` or there are no more."""
         if (number, device) not in self._ranges:
             ranges = Ranges(self._precise[number], got.dtype)
-            ranges.add(self._jitted[number])
+            ranges.add(self._jitted[number], by_jax=True)
             self._ranges[number, device] = ranges, self._evidence_on_elements(number, device)
         ranges, evidence = self._ranges[number, device]
-        while (problem := ranges.objection(got)) and (evaluations := next(evidence, None)):
+        while (problem := ranges.objection(got)) and (batch := next(evidence, None)):
+            evaluations, by_jax = batch
             for evaluation in evaluations:
-                ranges.add(evaluation)
+                ranges.add(evaluation, by_jax=by_jax)
         return problem
 
-    def _evidence_on_elements(self, number: int, device: Any) -> Iterator[list[Array]]:
-        """Batches of evaluations of one result, the cheapest first."""
-        yield [self._with_narrow_noise(None)[number]]
+    def _evidence_on_elements(self, number: int, device: Any) -> Iterator[tuple[list[Array], bool]]:
+        """Batches of evaluations of one result, the cheapest first, each with whether they are JAX's own."""
+        yield [self._with_narrow_noise(None)[number]], False
         on_gpu = device is not None and device.platform == "gpu"
         for seed in range(0, WIDE_EVALUATIONS, 2):
             with jax.default_device(self._cpu):
                 pair = _on_host([self._noisy(each, wide=True, on_gpu=on_gpu)[number] for each in (seed, seed + 1)])
-            yield pair
-        yield [self._with_narrow_noise(seed)[number] for seed in range(NARROW_EVALUATIONS)]
-        yield from self._other_ways_of_jax(number, device)
+            yield pair, False
+        yield [self._with_narrow_noise(seed)[number] for seed in range(NARROW_EVALUATIONS)], False
+        yield from ((batch, True) for batch in self._other_ways_of_jax(number, device))
 
     def _other_ways_of_jax(self, number: int, device: Any) -> Iterator[list[Array]]:
         """Batches of JAX's values of one result, besides the first reference."""

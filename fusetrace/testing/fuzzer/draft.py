@@ -20,7 +20,7 @@ class Unsuitable(Exception):
 
 
 @dataclass
-class Draft:
+class ProgramBuilder:
     rng: Random
     x64: bool
     values: list[Value] = field(default_factory=list)

@@ -8,7 +8,7 @@ from random import Random
 import jax
 
 from fusetrace.ir.target import KIB, Target
-from fusetrace.testing.fuzzer.draft import Draft, Unsuitable
+from fusetrace.testing.fuzzer.draft import ProgramBuilder, Unsuitable
 from fusetrace.testing.fuzzer.operations import OPERATIONS
 from fusetrace.testing.fuzzer.program import Program, Value
 
@@ -17,7 +17,7 @@ H100 = Target()
 
 def random_program(rng: Random, *, most_operations: int = 12, gpu: Target = H100) -> Program:
     """A graph of ops with one or more outputs, or its gradient, for a target that `gpu` can run."""
-    draft = Draft(rng, x64=rng.randrange(8) == 7, exact=rng.randrange(4) == 3)
+    draft = ProgramBuilder(rng, x64=rng.randrange(8) == 7, exact=rng.randrange(4) == 3)
     draft.subject()
     for _ in range(most_operations):
         _add_operation(draft)
@@ -68,13 +68,15 @@ def at_another_extent(rng: Random, program: Program) -> Program | None:
             values.append(replace(value, shape=array.shape, array=array))
             continue
         try:
-            values.append(replace(Draft(rng, program.x64, values.copy()).assign(value.expression), name=value.name))
+            values.append(
+                replace(ProgramBuilder(rng, program.x64, values.copy()).assign(value.expression), name=value.name)
+            )
         except Unsuitable:
             return None
     return replace(program, values=tuple(values))
 
 
-def _add_operation(draft: Draft, tries: int = 10) -> None:
+def _add_operation(draft: ProgramBuilder, tries: int = 10) -> None:
     count = len(draft.values)
     for _ in range(tries):
         with contextlib.suppress(Unsuitable):

@@ -7,7 +7,7 @@ steps are tame, as a chaotic loop would leave no digits to check.
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from fusetrace.testing.fuzzer.draft import Draft, Unsuitable
+from fusetrace.testing.fuzzer.draft import ProgramBuilder, Unsuitable
 from fusetrace.testing.fuzzer.program import Value
 
 _DEEPEST = 3
@@ -30,7 +30,7 @@ _ROUNDING_STEPS = ("jnp.tanh({a}) * {y}", "jnp.sin({a}) + {b} / 2", "{a} * 0.9 +
 _ROUNDING_STEPS_ALONG_AXES = ("jax.nn.softmax({a}) + {b}", "{a} - {b}.mean(-1, keepdims=True)")
 
 
-def loop(draft: Draft, x: Value) -> str:
+def loop(draft: ProgramBuilder, x: Value) -> str:
     """A loop or a branch that starts from `x`, runs over its rows, or is mapped over them; or its derivative."""
     if 0 in x.shape:
         raise Unsuitable
@@ -56,7 +56,7 @@ def loop(draft: Draft, x: Value) -> str:
 class _Scope:
     """The names that an expression inside some loops may use."""
 
-    draft: Draft
+    draft: ProgramBuilder
     carry: Value
     """Only its shape and type count."""
     arrays: tuple[str, ...]

@@ -9,10 +9,10 @@ from collections.abc import Callable
 
 from fusetrace.testing.fuzzer import forms, loops, products, updates
 from fusetrace.testing.fuzzer.arrays import RandomArray
-from fusetrace.testing.fuzzer.draft import Draft, Unsuitable
+from fusetrace.testing.fuzzer.draft import ProgramBuilder, Unsuitable
 from fusetrace.testing.fuzzer.program import Value
 
-Operation = Callable[[Draft, Value], str]
+Operation = Callable[[ProgramBuilder, Value], str]
 
 OPERATIONS: list[Operation] = []
 """Each appears as many times as its weight."""
@@ -28,7 +28,7 @@ def weight(times: int) -> Callable[[Operation], Operation]:
     return register
 
 
-def _reduced_axes(draft: Draft, x: Value) -> tuple[int, ...]:
+def _reduced_axes(draft: ProgramBuilder, x: Value) -> tuple[int, ...]:
     axes = draft.axes(x)
     if x.dtype.startswith(("float8", "float4")) and math.prod(x.shape[axis] for axis in axes) > 16:
         raise Unsuitable  # JAX, the reference, can take minutes to compile such a reduction for the CPU.
@@ -50,7 +50,7 @@ def _at_axis(axis: int, index: object) -> str:
     return f"[{':, ' * axis}{index}]"
 
 
-def _slices(draft: Draft, x: Value) -> str:
+def _slices(draft: ProgramBuilder, x: Value) -> str:
     def one(extent: int) -> str:
         if not extent or not draft.one_in(2):
             return ":"
@@ -64,7 +64,7 @@ def _slices(draft: Draft, x: Value) -> str:
 
 
 @weight(9)
-def unary(draft: Draft, x: Value) -> str:
+def unary(draft: ProgramBuilder, x: Value) -> str:
     if x.dtype == "bool":
         return f"~{x}"
     if x.is_complex:
@@ -74,7 +74,7 @@ def unary(draft: Draft, x: Value) -> str:
 
 
 @weight(1)
-def special(draft: Draft, x: Value) -> str:
+def special(draft: ProgramBuilder, x: Value) -> str:
     if draft.exact or x.dtype not in ("float32", "float64") or not draft.one_in(2):
         raise Unsuitable
     a, b = (draft.assign(f"jnp.tanh(jnp.nan_to_num({each})) + 2") for each in (x, draft.like(x.shape, x.dtype)))
@@ -82,7 +82,7 @@ def special(draft: Draft, x: Value) -> str:
 
 
 @weight(2)
-def primitive(draft: Draft, x: Value) -> str:
+def primitive(draft: ProgramBuilder, x: Value) -> str:
     """Those of `lax` that `jnp` reaches rarely or never."""
     if x.is_complex:
         raise Unsuitable
@@ -93,7 +93,7 @@ def primitive(draft: Draft, x: Value) -> str:
 
 
 @weight(16)
-def binary(draft: Draft, x: Value) -> str:
+def binary(draft: ProgramBuilder, x: Value) -> str:
     choices: tuple[str, ...]
     if x.is_float:
         choices = forms.EXACT_BINARY if draft.exact else forms.FLOAT_BINARY
@@ -111,7 +111,7 @@ def binary(draft: Draft, x: Value) -> str:
 
 
 @weight(3)
-def select(draft: Draft, x: Value) -> str:
+def select(draft: ProgramBuilder, x: Value) -> str:
     if len(x.shape) >= 2 and draft.one_in(4):
         return f"jnp.tril({x}, {draft.rng.randint(-1, 2)})"
     if x.dtype == "bool":
@@ -122,7 +122,7 @@ def select(draft: Draft, x: Value) -> str:
 
 
 @weight(6)
-def cast(draft: Draft, x: Value) -> str:
+def cast(draft: ProgramBuilder, x: Value) -> str:
     if x.is_complex:
         return (
             f"{x}.astype(jnp.{draft.complex_dtype()})" if draft.one_in(2) else f"{x}.imag.astype(jnp.{draft.dtype()})"
@@ -133,7 +133,7 @@ def cast(draft: Draft, x: Value) -> str:
 
 
 @weight(2)
-def generated(draft: Draft, x: Value) -> str:
+def generated(draft: ProgramBuilder, x: Value) -> str:
     key = f"jax.random.key({draft.rng.randrange(9)})"
     return draft.rng.choice((
         f"{x} + lax.broadcasted_iota(jnp.int32, {x.shape}, {draft.axis(x)}).astype({x}.dtype)",
@@ -146,7 +146,7 @@ def generated(draft: Draft, x: Value) -> str:
 
 
 @weight(6)
-def transpose(draft: Draft, x: Value) -> str:
+def transpose(draft: ProgramBuilder, x: Value) -> str:
     order = list(range(len(x.shape)))
     draft.rng.shuffle(order)
     if order == sorted(order):
@@ -155,7 +155,7 @@ def transpose(draft: Draft, x: Value) -> str:
 
 
 @weight(7)
-def reshape(draft: Draft, x: Value) -> str:
+def reshape(draft: ProgramBuilder, x: Value) -> str:
     """Merges some neighbouring axes, and splits what that gives."""
     start = draft.rng.randint(0, len(x.shape))
     stop = min(start + draft.rng.choice((1, 1, 2, 2, 9)), len(x.shape))
@@ -169,7 +169,7 @@ def reshape(draft: Draft, x: Value) -> str:
 
 
 @weight(3)
-def broadcast(draft: Draft, x: Value) -> str:
+def broadcast(draft: ProgramBuilder, x: Value) -> str:
     axis, count = draft.rng.randint(0, len(x.shape)), draft.rng.choice((2, 3, 4, 8, 33))
     shape = (*x.shape[:axis], count, *x.shape[axis:])
     return draft.rng.choice((
@@ -180,7 +180,7 @@ def broadcast(draft: Draft, x: Value) -> str:
 
 
 @weight(5)
-def cut(draft: Draft, x: Value) -> str:
+def cut(draft: ProgramBuilder, x: Value) -> str:
     if draft.one_in(10):
         return f"jnp.array_split({x}, {draft.rng.randint(2, 3)}, {draft.axis(x)})[{draft.rng.randrange(2)}]"
     if draft.one_in(5):
@@ -189,7 +189,7 @@ def cut(draft: Draft, x: Value) -> str:
 
 
 @weight(3)
-def pad(draft: Draft, x: Value) -> str:
+def pad(draft: ProgramBuilder, x: Value) -> str:
     edges, padded = (0, 1, 1, 2, 4, 8, -1), draft.axes(x)
     config = [
         (draft.rng.choice(edges), draft.rng.choice(edges), draft.rng.choice((0, 0, 0, 1)))
@@ -202,7 +202,7 @@ def pad(draft: Draft, x: Value) -> str:
 
 
 @weight(4)
-def concatenate(draft: Draft, x: Value) -> str:
+def concatenate(draft: ProgramBuilder, x: Value) -> str:
     if draft.one_in(3):
         return f"jnp.stack([{x}, {draft.like(x.shape, x.dtype)}], {draft.rng.randint(0, len(x.shape))})"
     axis, parts = draft.axis(x), [x]
@@ -214,7 +214,7 @@ def concatenate(draft: Draft, x: Value) -> str:
 
 
 @weight(13)
-def reduce(draft: Draft, x: Value) -> str:
+def reduce(draft: ProgramBuilder, x: Value) -> str:
     if draft.one_in(6) and not x.is_complex:
         return f"{x}.{draft.rng.choice(('argmax', 'argmin'))}({draft.axis(x)})"
     axes = _reduced_axes(draft, x)
@@ -237,13 +237,13 @@ def reduce(draft: Draft, x: Value) -> str:
 
 
 @weight(8)
-def normalise(draft: Draft, x: Value) -> str:
+def normalise(draft: ProgramBuilder, x: Value) -> str:
     choices = forms.ANY_NORMALISATIONS + forms.NORMALISATIONS * (x.is_float and not draft.exact)
     return draft.rng.choice(choices).format(x=x, axes=_reduced_axes(draft, x))
 
 
 @weight(4)
-def cumulate(draft: Draft, x: Value) -> str:
+def cumulate(draft: ProgramBuilder, x: Value) -> str:
     axis, names = draft.axis(x), ["cumsum", "cumsum", "cumsum", "cummax", "cummin"]
     if x.is_float and not draft.exact:
         names.append("cumlogsumexp")
@@ -254,7 +254,7 @@ def cumulate(draft: Draft, x: Value) -> str:
 
 
 @weight(1)
-def window(draft: Draft, x: Value) -> str:
+def window(draft: ProgramBuilder, x: Value) -> str:
     if x.dtype not in ("float32", "bfloat16", "float16", "int32"):
         raise Unsuitable
     axes = draft.axes(x)[:2]
@@ -268,7 +268,7 @@ def window(draft: Draft, x: Value) -> str:
 
 
 @weight(4)
-def gather(draft: Draft, x: Value) -> str:
+def gather(draft: ProgramBuilder, x: Value) -> str:
     axis, count = draft.axis(x), draft.rng.choice((1, 2, 5, 8, 33))
     extent, mode = x.shape[axis], draft.rng.choice(("clip", "fill"))
     if draft.one_in(4):
@@ -281,7 +281,7 @@ def gather(draft: Draft, x: Value) -> str:
 
 
 @weight(4)
-def scatter(draft: Draft, x: Value) -> str:
+def scatter(draft: ProgramBuilder, x: Value) -> str:
     axis, count = draft.axis(x), draft.rng.choice((1, 2, 5, 8, 33))
     extent, form = x.shape[axis], draft.rng.randrange(5)
     if form == 0:
@@ -303,7 +303,7 @@ def scatter(draft: Draft, x: Value) -> str:
 
 
 @weight(2)
-def to_complex(draft: Draft, x: Value) -> str:
+def to_complex(draft: ProgramBuilder, x: Value) -> str:
     if not x.is_float:
         raise Unsuitable
     dtype = draft.complex_dtype()
@@ -313,7 +313,7 @@ def to_complex(draft: Draft, x: Value) -> str:
 
 
 @weight(1)
-def library(draft: Draft, x: Value) -> str:
+def library(draft: ProgramBuilder, x: Value) -> str:
     if x.dtype == "float32" and len(x.shape) == 3 and x.shape[1] <= 16 and 0 not in x.shape:
         return f"lax.conv({x}, {draft.like((4, x.shape[1], 3), x.dtype)}, (1,), 'SAME')"
     if x.is_complex and not draft.exact and 0 not in x.shape:

@@ -3,14 +3,14 @@
 import string
 
 from fusetrace.testing.fuzzer.arrays import RandomArray
-from fusetrace.testing.fuzzer.draft import Draft, Unsuitable
+from fusetrace.testing.fuzzer.draft import ProgramBuilder, Unsuitable
 from fusetrace.testing.fuzzer.program import Value
 
 _DTYPES = ("float32", "bfloat16", "float16", "float64", "int8", "int32", "complex64", "complex128")
 _NEW_EXTENTS = (5, 1, 2, 3, 4, 8, 16, 17, 33, 64, 128)
 
 
-def product(draft: Draft, x: Value) -> str:
+def product(draft: ProgramBuilder, x: Value) -> str:
     """An `einsum` of `x` with another operand. Each axis of `x` is summed over, is a batch axis, or is its own."""
     rng = draft.rng
     if not x.shape:
@@ -45,7 +45,7 @@ def product(draft: Draft, x: Value) -> str:
     return f"jnp.einsum('{left_axes},{right_axes}->{''.join(result)}', {left}, {right}{option}){scale}"
 
 
-def product_with_itself(draft: Draft, x: Value) -> str:
+def product_with_itself(draft: ProgramBuilder, x: Value) -> str:
     """Both operands are one buffer, read in different orders."""
     if x.dtype not in _DTYPES or len(x.shape) < 2:
         raise Unsuitable

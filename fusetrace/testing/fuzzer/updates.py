@@ -3,11 +3,11 @@
 import math
 
 from fusetrace.testing.fuzzer.arrays import RandomArray
-from fusetrace.testing.fuzzer.draft import Draft, Unsuitable
+from fusetrace.testing.fuzzer.draft import ProgramBuilder, Unsuitable
 from fusetrace.testing.fuzzer.program import Value
 
 
-def update(draft: Draft, x: Value) -> str:
+def update(draft: ProgramBuilder, x: Value) -> str:
     """A chain of updates of `x`, after which an older value may be read again."""
     if not x.shape or 0 in x.shape:
         raise Unsuitable
@@ -21,7 +21,7 @@ def update(draft: Draft, x: Value) -> str:
     return draft.values.pop().expression
 
 
-def _at_one_index(draft: Draft, x: Value, older: Value) -> str:
+def _at_one_index(draft: ProgramBuilder, x: Value, older: Value) -> str:
     """A row, a column or an element, at constant or computed positions."""
     axes = draft.axes(x)
 
@@ -36,7 +36,7 @@ def _at_one_index(draft: Draft, x: Value, older: Value) -> str:
     return f"{x}.at{place(draft.one_in(2))}.{_method(draft)}({values})"
 
 
-def _of_a_block(draft: Draft, x: Value, older: Value) -> str:
+def _of_a_block(draft: ProgramBuilder, x: Value, older: Value) -> str:
     """A block at a computed corner. It is new, or is computed from a block that it may overlap."""
     sizes = tuple(draft.rng.choice((extent, (extent + 1) // 2, 1)) for extent in x.shape)
 
@@ -51,7 +51,7 @@ def _of_a_block(draft: Draft, x: Value, older: Value) -> str:
     return f"lax.dynamic_update_slice({x}, {block} * {draft.like((), x.dtype)}, {start})"
 
 
-def _from_itself(draft: Draft, x: Value, older: Value) -> str:
+def _from_itself(draft: ProgramBuilder, x: Value, older: Value) -> str:
     """In place, one thread would overwrite what another has yet to read."""
     axis, shift = draft.axis(x), draft.rng.choice((1, 1, 2, 4))
     target, source = draft.rng.choice((
@@ -66,7 +66,7 @@ def _from_itself(draft: Draft, x: Value, older: Value) -> str:
     return f"{x}.at[{before}{target}].{_method(draft)}({older}[{before}{source}])"
 
 
-def _through_a_reshape(draft: Draft, x: Value, older: Value) -> str:
+def _through_a_reshape(draft: ProgramBuilder, x: Value, older: Value) -> str:
     """Some rows of `x` with its leading axes merged, as in a paged cache."""
     split = draft.rng.randint(1, len(x.shape))
     rows, rest = math.prod(x.shape[:split]), x.shape[split:]
@@ -79,5 +79,5 @@ def _through_a_reshape(draft: Draft, x: Value, older: Value) -> str:
     return f"{x}.reshape({(-1, *rest)}).at[{where}].{_method(draft)}({draft.like(shape, x.dtype)}).reshape({x}.shape)"
 
 
-def _method(draft: Draft) -> str:
+def _method(draft: ProgramBuilder) -> str:
     return draft.rng.choice(("set", "set", "set", "add", "add", "multiply"))

@@ -1,0 +1,119 @@
+"""Fits the constants of the cost model to measured candidates. This needs no GPU.
+
+What matters is the order of one segment's candidates, and less their absolute times. Many constants act on only a few
+candidates, so each is also held near its present value. Half of the segments are left out of a first fit, to judge it.
+"""
+
+import functools
+import math
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass, fields, replace
+
+import numpy as np
+from scipy.optimize import least_squares
+
+from benchmarks.cost_model.open_segments import OpenSegment, open_segments
+from benchmarks.cost_model.regret import measured_target
+from benchmarks.harness.markdown import number, table
+from benchmarks.harness.supervisor import Row
+from benchmarks.kernels.measure_kernels import CASES
+from fusetrace.ir.costs import Costs
+from fusetrace.ir.schedule import Schedule
+from fusetrace.ir.target import Target
+from fusetrace.passes.schedule.cost import estimate
+from fusetrace.passes.schedule.features import CostFeatures
+from fusetrace.passes.schedule.keep import Keep
+from fusetrace.passes.schedule.search import keep_of
+from fusetrace.tuning.records import schedule_from
+
+_NAMES = [each.name for each in fields(Costs) if each.name not in ("launch_us", "l2_hopeless", "clustered_sms")]
+"""The others cannot be told from single kernels' times, or move the estimates only in steps."""
+_ABSOLUTE_WEIGHT = 0.3
+"""How much an error counts that all of a segment's candidates share."""
+_PRIOR_WEIGHT = 0.3
+"""Changing a constant by a factor of e counts as much as this relative error in one candidate."""
+_OUTLIER = 0.1
+"""Beyond this relative error, as where a kernel spills, a candidate's pull stops growing."""
+_ITERATIONS = 4
+
+
+@dataclass(frozen=True)
+class Sample:
+    """One segment's measured candidates."""
+
+    candidates: list[tuple[CostFeatures, Schedule, Keep | None]]
+    us: np.ndarray
+
+    def log_errors(self, target: Target) -> np.ndarray:
+        estimates = [estimate(*candidate, target).microseconds for candidate in self.candidates]
+        return np.log(np.array(estimates) / self.us)
+
+    def regret(self, target: Target) -> float:
+        return self.us[np.argmin(self.log_errors(target) + np.log(self.us))] / self.us.min()
+
+
+def samples(results: Row, target: Target) -> list[Sample]:
+    found = []
+    for row in (row for row in results["rows"] if row.get("segments") and row["name"] in CASES):
+        current = {segment.key: segment for segment in open_segments(*CASES[row["name"]](), target)}
+        found += [_sample(current[each["key"]], each, target) for each in row["segments"] if each["key"] in current]
+    return [sample for sample in found if len(sample.candidates) > 1]
+
+
+def _sample(segment: OpenSegment, recorded: Row, target: Target) -> Sample:
+    features_of, candidates, times = functools.cache(CostFeatures), [], []
+    for each in (each for each in recorded["candidates"] if "us" in each):
+        work = segment.costed(schedule_from(each["schedule"], segment.section))
+        if math.isfinite(work.microseconds):
+            features = features_of(work.contiguity, tuple(tiling.axes for tiling in work.schedule.tilings))
+            candidates.append((features, work.schedule, keep_of(work.contiguity, work.schedule, target)))
+            times.append(each["us"])
+    return Sample(candidates, np.array(times))
+
+
+def fitted(measured: Sequence[Sample], target: Target) -> Target:
+    start = np.array([getattr(target.costs, name) for name in _NAMES])
+
+    def scaled(log_factors: np.ndarray) -> Target:
+        values = (start * np.exp(log_factors)).tolist()
+        return replace(target, costs=replace(target.costs, **dict(zip(_NAMES, values, strict=True))))
+
+    def residuals(log_factors: np.ndarray) -> np.ndarray:
+        errors = (sample.log_errors(scaled(log_factors)) for sample in measured)
+        centred = (each - (1 - _ABSOLUTE_WEIGHT) * np.median(each) for each in errors)
+        return np.concatenate([*centred, _PRIOR_WEIGHT * log_factors])
+
+    solution = least_squares(residuals, np.zeros(len(_NAMES)), loss="soft_l1", f_scale=_OUTLIER, max_nfev=_ITERATIONS)
+    return scaled(solution.x)
+
+
+def fit_report(results: Row) -> list[str]:
+    present = measured_target(results)
+    measured = samples(results, present)
+    if len(measured) < 2:
+        return ["A fit needs the candidates of at least two segments that the compiler still makes."]
+    held_out, half, whole = measured[1::2], fitted(measured[::2], present), fitted(measured, present)
+
+    def line(name: str, judged: Sequence[Sample], target: Target) -> list[str]:
+        errors = np.concatenate([sample.log_errors(target) for sample in judged])
+        regret = statistics.geometric_mean(sample.regret(target) for sample in judged)
+        return [
+            name,
+            str(len(judged)),
+            str(len(errors)),
+            number(math.exp(np.median(np.abs(errors))), 3),
+            number(regret, 3),
+        ]
+
+    lines = [
+        line("Today's", measured, present),
+        line("Fitted to all", measured, whole),
+        line("Today's, on one half", held_out, present),
+        line("Fitted to the other half", held_out, half),
+    ]
+    constants = "".join(f"    {name}={getattr(whole.costs, name):.3g},\n" for name in _NAMES)
+    return [
+        table(["Constants", "Segments", "Candidates", "Median error", "Mean regret"], lines),
+        f"Costs(\n{constants})",
+    ]
