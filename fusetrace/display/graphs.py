@@ -100,7 +100,8 @@ def neighbourhood_view(graph: Graph, centre: int) -> Html:
     near = [centre]
     for node_id in near:
         # Everything is near a constant, or a weight that every layer shares.
-        is_everywhere = isinstance(graph[node_id], Constant) or len(users[node_id]) > _NEIGHBOURS
+        is_constant = all(isinstance(graph[each], Constant) for each in graph[node_id].operands)
+        is_everywhere = (is_constant and not isinstance(graph[node_id], Input)) or len(users[node_id]) > _NEIGHBOURS
         onward = users[node_id] if node_id == centre or not is_everywhere else []
         fresh = [other for other in dict.fromkeys((*graph[node_id].operands, *onward)) if other not in near]
         near += fresh[: _NEIGHBOURS - len(near)]

@@ -18,11 +18,11 @@ class _Vector:
     """Neighbouring elements that one thread holds."""
 
     start: int
-    lanes: int
+    width: int
     thread: int
 
     def __str__(self) -> str:
-        return f"{self.start}..{self.start + self.lanes - 1}" if self.lanes > 1 else str(self.start)
+        return f"{self.start}..{self.start + self.width - 1}" if self.width > 1 else str(self.start)
 
 
 def _sample(count: int, most: int) -> list[int | None]:

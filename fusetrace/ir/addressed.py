@@ -45,7 +45,10 @@ class VectorAccess:
 
 @dataclass(frozen=True)
 class StagedCopy:
-    """The block copies between `outside` and `inside`, which have the same vectors and chunks."""
+    """The block copies between global memory (`outside`) and a tile in shared memory (`inside`).
+
+    Both accesses have the same vectors and chunks.
+    """
 
     is_store: bool
     loops: tuple[Var, ...]

@@ -111,7 +111,7 @@ def byte_range(access: Access, pattern: AccessPattern) -> ByteRange:
 
 
 def joint_footprint(ranges: Iterable[ByteRange]) -> int:
-    """Of some accesses of one buffer. Two that differ count as touching different bytes, up to the size of their range."""
+    """Of some accesses of one buffer. Two that differ count as touching different bytes, as far as they can."""
     joined: list[ByteRange] = []
     for each in sorted(set(ranges)):
         if joined and each.start < joined[-1].stop:

@@ -14,8 +14,8 @@ from jax import lax
 
 from fusetrace.ir.control_flow import run_control_flow
 from fusetrace.ir.dot_general import DotGeneral
+from fusetrace.ir.foldable_views import Step, as_rows, as_steps
 from fusetrace.ir.index import Index, Var, flatten
-from fusetrace.ir.layouts import Step, as_rows, as_steps
 from fusetrace.ir.nodes import (
     Call,
     Concat,

@@ -92,7 +92,7 @@ class Loops:
         return open_guards([Guard(position, 0, self.schedule.tilings[number].extent)])
 
     def has_step(self, step: Var, ahead: int = 0) -> Guard:
-        """Holds if the serial loop has the trip that is `ahead` trips after this one. All the threads of a cluster agree."""
+        """Holds if the serial loop has a trip `ahead` trips after this one. All the threads of a cluster agree."""
         if self.size is None or step != self.var(self.size.tiling, "step"):
             return Guard(of(step) + ahead, 0, step.extent)
         tiling = self.schedule.tilings[self.size.tiling]

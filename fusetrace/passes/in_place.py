@@ -70,7 +70,10 @@ def _candidates(
 
 
 def _is_library_result(graph: Graph, node: Node) -> bool:
-    """Other calls, such as loops and barriers, may hand back an argument, which XLA would have to copy."""
+    """Whether it is the result of one of XLA's products, and so has a buffer of its own.
+
+    A loop or an `optimization_barrier` may return its argument, which XLA would copy before we overwrote it.
+    """
     call = graph[node.operands[0]] if isinstance(node, Result) else None
     return isinstance(call, Call) and call.primitive in _PRODUCTS and not call.complex_operands
 

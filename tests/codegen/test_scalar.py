@@ -33,7 +33,7 @@ TINY, HUGE = np.finfo(np.float32).tiny, np.finfo(np.float32).max
 
 
 def prelude(ops, dtypes):
-    return "".join((PACKAGE / "kernels" / "prelude" / name).read_text() for name in prelude_files(ops, dtypes))
+    return "".join((PACKAGE / "codegen" / "prelude" / name).read_text() for name in prelude_files(ops, dtypes))
 
 
 def call(op, dtype, names="abcd", attrs=(), result=None):

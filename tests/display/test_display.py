@@ -220,15 +220,15 @@ def test_the_thread_map_agrees_with_the_kernels_own_indices(tiled):
 
 def test_a_warps_bytes_are_those_of_its_threads_elements(tiled):
     (segment,) = tiled.stages["index"].segments()
-    window = next(window for window in segment.work.windows if window.buffer.name == "out0")
-    touches = [(touch.thread, touch.start, touch.length) for touch in first_touches(segment.work, window)]
+    vector = next(vector for vector in segment.work.vectors if vector.buffer.name == "out0")
+    touches = [(touch.thread, touch.start, touch.length) for touch in first_touches(segment.work, vector)]
     assert touches == [(thread, 4 * (thread // 20 * 200 + thread % 20 * 2), 8) for thread in range(32)]
     assert "out0 32 threads, 256 bytes, in 8 sectors" in text_of(tree_of(segment.work))
 
 
 def test_addresses_that_depend_on_the_data_are_not_drawn():
     (segment,) = ft.jit(lambda x, i: x[i]).lower(f32(4096), np.arange(512)).stages["index"].segments()
-    assert [first_touches(segment.work, window) is None for window in segment.work.windows].count(True) == 1
+    assert [first_touches(segment.work, vector) is None for vector in segment.work.vectors].count(True) == 1
 
 
 def test_cuda_is_whole_and_beside_the_line_that_it_came_from():

@@ -12,7 +12,7 @@ import pytest
 import fusetrace as ft
 from fusetrace.codegen import emit
 from fusetrace.frontend.compilation import failures
-from fusetrace.passes import domain
+from fusetrace.passes.domain import find
 from fusetrace.passes.simplify import algebra
 from fusetrace.tracer import importer
 
@@ -34,13 +34,13 @@ def break_a_graph_pass(monkeypatch):
 
 
 def break_a_segment(monkeypatch):
-    real = domain.align
-    monkeypatch.setattr(domain, "align", lambda graph, *rest: 1 // 0 if "tanh" in str(graph) else real(graph, *rest))
+    real = find.align
+    monkeypatch.setattr(find, "align", lambda graph, *rest: 1 // 0 if "tanh" in str(graph) else real(graph, *rest))
 
 
 def break_the_cuda(monkeypatch):
-    real = emit.format_statements
-    monkeypatch.setattr(emit, "format_statements", lambda *args: [s.replace("tanhf(", "oops(") for s in real(*args)])
+    real = emit.define_routine
+    monkeypatch.setattr(emit, "define_routine", lambda *args: [s.replace("tanhf(", "oops(") for s in real(*args)])
 
 
 @pytest.fixture(autouse=True)

@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 
 from fusetrace.ir.builder import Builder
 from fusetrace.ir.dtypes import BOOL, F16, F32, I8, I32, NO_VALUE, U64, dtype_of
+from fusetrace.ir.foldable_views import as_steps
 from fusetrace.ir.index import Guard, constant, of, variable
 from fusetrace.ir.interpreter import evaluate, interpret
-from fusetrace.ir.layouts import as_steps
 from fusetrace.ir.nodes import (
     Call,
     Gather,

@@ -15,7 +15,6 @@ from fusetrace.ir.kernel.verifier import verify_routine
 from fusetrace.ir.plan import PRELUDE_END
 from fusetrace.ir.verifier import VerificationError
 from fusetrace.passes.verify import verify_synchronised
-from fusetrace.testing import check
 
 TARGET = ft.Target()
 
@@ -139,4 +138,5 @@ def test_a_chain_of_reshapes_and_transposes_grows_linearly():
     short, long = (ft.jit(shuffled(steps)).lower(f32(210), target=TARGET).kernels for steps in (12, 48))
     lengths = [sum(len(kernel.source.partition(PRELUDE_END)[2]) for kernel in kernels) for kernels in (short, long)]
     assert lengths[1] < 6 * lengths[0]
-    check(shuffled(24), np.arange(210, dtype=np.float32), exact=True)
+    x = np.arange(210, dtype=np.float32)
+    np.testing.assert_array_equal(ft.jit(shuffled(24))(x), shuffled(24)(x))  # XLA takes too long to compile it.

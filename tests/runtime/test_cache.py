@@ -260,7 +260,7 @@ def test_a_stored_plan_still_refuses_its_fallbacks(runs_passes):
 def test_any_change_to_the_compiler_changes_its_identity(tmp_path):
     copy = shutil.copytree(Path(ft.__file__).parent, tmp_path / "fusetrace")
     identities = [plans._identify_compiler(copy)]
-    for file in ("ir/ops.py", "passes/schedule/cost.py", "kernels/prelude/device.cuh"):
+    for file in ("ir/ops.py", "passes/schedule/cost.py", "codegen/prelude/device.cuh"):
         (copy / file).write_text((copy / file).read_text() + " ")
         identities.append(plans._identify_compiler(copy))
     assert identities[0] == plans._COMPILER and len(set(identities)) == 4

@@ -25,8 +25,8 @@ import numpy as np
 import pytest
 
 import fusetrace as ft
-from fusetrace import cli
 from fusetrace.cli import demo
+from fusetrace.cli.main import main
 from fusetrace.errors import KernelError, SetupError
 from fusetrace.frontend.compilation import to_xla
 from fusetrace.frontend.interop import dlpack
@@ -354,8 +354,8 @@ def show_the_demo_and_the_doctor_a_t4():
         jax.default_device(jax.devices()[T4]),
         contextlib.redirect_stdout(io.StringIO()) as output,
     ):
-        assert cli.main(["demo"]) == cli.main(["doctor"]) == 0
-        assert cli.main(["doctor", "--require-gpu"]) == 1
+        assert main(["demo"]) == main(["doctor"]) == 0
+        assert main(["doctor", "--require-gpu"]) == 1
     return output.getvalue()
 
 

@@ -240,9 +240,7 @@ def test_an_exact_quotient_is_held_to_its_value():
 
 
 def test_jaxs_error_in_an_exact_sum_excuses_no_greater_one():
-    x = jnp.ones(1024, jnp.bfloat16) * 3
-    oracle, by_jax = Oracle(jnp.cumsum, [x]), jnp.cumsum(x)
-    exact = (3.0 * jnp.arange(1, 1025)).astype(jnp.bfloat16)
-    worst = jnp.argmax(jnp.abs(by_jax - exact))
-    assert oracle.objection(exact) is None
-    assert oracle.objection(exact.at[worst].add(exact[worst] - by_jax[worst]))
+    ranges = Ranges(np.array([1024.0]), np.dtype(np.float32))
+    ranges.add(np.float32([1016]), by_jax=True)
+    assert ranges.objection(np.float32([1024])) is ranges.objection(np.float32([1016])) is None
+    assert ranges.objection(np.float32([1032])) and ranges.objection(np.float32([1008]))

@@ -12,8 +12,8 @@ from hypothesis import find, given, settings
 
 import fusetrace.testing
 from fusetrace.runtime.backends import target_for
-from fusetrace.testing import RandomArray, random_pipeline, random_program
-from fusetrace.testing.fuzzer import loops, minimise, products, updates
+from fusetrace.testing import RandomArray, minimise, random_pipeline, random_program
+from fusetrace.testing.fuzzer import loops, products, updates
 from fusetrace.testing.fuzzer.draft import ProgramBuilder, Unsuitable
 from fusetrace.testing.fuzzer.generate import at_another_extent
 from fusetrace.testing.fuzzer.trial import run_trial

@@ -226,7 +226,7 @@ def many_calls_graph():
 
 def test_graphs_are_equal_values_in_every_process():
     graph = many_calls_graph()
-    script = "import pickle, sys, test_tracer; pickle.dump(test_tracer.many_calls_graph(), sys.stdout.buffer)"
+    script = f"import pickle, sys, {__name__} as tests; pickle.dump(tests.many_calls_graph(), sys.stdout.buffer)"
     env = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), "PYTHONHASHSEED": "1"}
     other = pickle.loads(
         subprocess.run([sys.executable, "-c", script], env=env, capture_output=True, check=True).stdout

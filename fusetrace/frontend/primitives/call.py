@@ -51,9 +51,10 @@ def stage(fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], o
     @functools.wraps(fn, updated=())
     def explained(*args: Any, **kwargs: Any) -> Any:
         with jax.explain_cache_misses(explains):
-            leaves, structure = jax.tree.flatten(fn(*args, **kwargs))
-        structures.append(structure)  # A pytree's constructor may check its leaves, so it is only given real ones.
-        return leaves
+            result = fn(*args, **kwargs)
+        # `return_shape` would build the result from placeholders, which a pytree's constructor may refuse.
+        structures.append(jax.tree.structure(result))
+        return result
 
     # JAX has just explained why it traces the user's function, and would do so again for this trace within that one.
     with deeper_stack, jax.explain_cache_misses(False):

@@ -36,7 +36,7 @@ class Grid:
 
 @dataclass(frozen=True, eq=False)
 class Routine(HashedOnce):
-    """A device function. A kernel calls one for each of its blocks."""
+    """One section as a device function. Each block of a kernel runs exactly one routine."""
 
     grid: Grid
     inputs: tuple[tuple[int, Value], ...]

@@ -1,7 +1,7 @@
 """While loops whose few trips can be worked out beforehand, such as those over the stages of a Runge-Kutta step.
 
-Written out, they need no wait for the device after each trip, and their trips can be fused. Their counters may start in
-either of two ways, as where the first stage is sometimes skipped.
+Written out, they need no wait for the device after each trip, and their trips can be fused. A counter's first value
+may be either of two constants, chosen at run time, as where a solver sometimes skips its first stage.
 """
 
 from dataclasses import dataclass, replace
@@ -85,7 +85,8 @@ def _course(
 
 def _folded(graph: Graph, root: int, known: dict[int, Node]) -> Node | None:
     """The constant that a scalar node is, given some others."""
-    builder, ids = Simplifier(), {}
+    builder = Simplifier()
+    ids: dict[int, int] = {}
     for node_id in sorted({root, *upstream(graph.nodes, [root], set(known)), *known}):
         node = known.get(node_id, graph[node_id])
         if not isinstance(node, Constant | Map) or isinstance(node, Uninitialised):

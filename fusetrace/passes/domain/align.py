@@ -95,7 +95,7 @@ class _Aligner:
         self.axes = Axes()
         self.wanted: dict[int, list[Coordinates]] = defaultdict(list)
         self.loops: list[Coordinates] = []
-        """By scope. The outputs come first."""
+        """The coordinates of each scope, which is the loop of an output or of a fold. The outputs' come first."""
         self.reduction_scopes: dict[int, int] = {}
         self.loads: list[tuple[Shape, Coordinates]] = []
         firsts: dict[object, int] = {}
@@ -147,7 +147,7 @@ class _Aligner:
                 self.axes.unroll_if_short(var)
 
     def _unroll_packed_axes(self) -> None:
-        """Unrolls a short summed axis that a product's largest array lacks, such as the place of a weight in its word."""
+        """Unrolls a short summed axis that a product's largest array lacks, such as a weight's place in its word."""
         scopes = {scope for each, scope in self.reduction_scopes.items() if _is_product(self.body, self.body[each])}
         if not scopes or not self.loads:
             return

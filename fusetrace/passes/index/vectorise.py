@@ -18,7 +18,10 @@ _LARGEST_ACCESS_BITS = 1024
 
 
 def vectorise(accesses: dict[int, Access], elements: dict[int, tuple[Var, ...]]) -> list[VectorAccess]:
-    """Each access is a member of exactly one vector. `elements` has the variables that may move within it."""
+    """Puts each access into exactly one vector access.
+
+    `elements` gives, for each access, the variables of a thread along which its vector may run.
+    """
     alike: dict[object, list[int]] = {}
     for value_id, access in accesses.items():
         innermost = _by_stride(access.index, elements[value_id])[:1]

@@ -103,7 +103,10 @@ class _Exchange:
     def _publish(
         self, slots: Value, slot: Index, states: Value, lane: Index, lanes: int, guards: Sequence[Guard] = ()
     ) -> list[KernelOp]:
-        """Stores a state that `lanes` threads hold. In a cluster, they share out the stores to each of its blocks."""
+        """Stores a state of which `lanes` threads each hold a copy.
+
+        Every block of a cluster needs it, so there those threads divide the blocks among them.
+        """
         ranks = self._ranks if slots.space is Space.CLUSTER else 1
         rounds = Digit(Var("peers", -(-ranks // lanes)), Level.REGISTER)
         rank = of(rounds.var) * lanes + lane

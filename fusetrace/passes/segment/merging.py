@@ -119,7 +119,7 @@ class Merger:
         return sum(self.nodes[node_id].nbytes for node_id in group.fusion.subgraph.inputs)
 
     def _is_dwarfed_reduction(self, small: Group, large: Group) -> bool:
-        """Whether the small kernel has a reduction that later work needs, and that joining the large one would delay."""
+        """Whether later work needs a reduction of the small kernel, which joining the large one would delay."""
         users = self.fuser.subgraphs.users
         is_awaited = any(isinstance(self.nodes[each], Fold) and users[each] for each in small.fusion.subgraph.outputs)
         return is_awaited and self._bytes_read(large) > MOST_SIZE_RATIO * self._bytes_read(small)

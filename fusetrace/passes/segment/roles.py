@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from fusetrace.ir.layouts import as_rows, as_steps
+from fusetrace.ir.foldable_views import as_rows, as_steps
 from fusetrace.ir.nodes import (
     Call,
     Constant,

@@ -45,11 +45,11 @@ def _steps(view: View, source_shape: Shape) -> tuple[Step, ...] | None:
         return None
     if all(digit.source_stride == digit.result_stride for digit in digits):
         return () if view.shape == source_shape else (Step("reshape", view.shape),)
-    by_source = _split(digits, _strides(source_shape), in_source=True)
+    by_source = _split(digits, _spans(source_shape), in_source=True)
     refinements = [
         digits,
         by_source,
-        *(_split(each, _strides(view.shape), in_source=False) for each in (digits, by_source)),
+        *(_split(each, _spans(view.shape), in_source=False) for each in (digits, by_source)),
     ]
     return min((steps for each in refinements for steps in _routes(each, source_shape, view.shape)), key=len)
 
@@ -102,8 +102,8 @@ def _place_value(atom: Atom) -> int | None:
     return None
 
 
-def _strides(shape: Shape) -> list[int]:
-    """Largest first."""
+def _spans(shape: Shape) -> list[int]:
+    """The number of elements that each axis spans with those inside it: [24, 12, 4] for (2, 3, 4)."""
     return list(accumulate(reversed(shape), mul))[::-1]
 
 
