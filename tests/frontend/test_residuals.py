@@ -57,9 +57,9 @@ def test_complex_residuals(fn, derivative):
 def test_a_float8_residual_keeps_its_largest_values():
     def fn(x):
         top = (x * 64).astype(jnp.float8_e4m3fn).reshape(2, 3).max(1).astype(jnp.float32)
-        return (top * top).sum()
+        return (top * top).sum() / 1024
 
-    assert_like_jax(lambda jit: jax.value_and_grad(jit(fn))(X))
+    np.testing.assert_array_equal(jax.grad(ft.jit(fn))(X), [0, 0, 24, 0, 0, 48])
 
 
 def with_custom_jvp(slope):

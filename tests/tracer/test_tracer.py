@@ -182,6 +182,7 @@ def test_control_flow_holds_its_bodies_as_graphs():
     assert [len(branch.bodies) for branch in nodes(scan.body, Branch)] == [2]
 
 
+@needs_two_devices
 def test_shard_map_survives_the_loss_of_varying_axes():
     mesh = jax.make_mesh((2,), ("x",), axis_types=(AxisType.Auto,))
 
