@@ -89,7 +89,7 @@ def _reading_from_the_output(work: Scheduled, input_position: int, output_positi
     """Through one pointer, the compiler keeps each load before the store of its element."""
     section = work.section
     old, new = section.inputs[input_position], section.outputs[output_position]
-    if not (_each_thread_reads_what_it_writes(section, old, new) and _stores_come_last(work, new)):
+    if not (_each_thread_reads_what_it_writes(section, old, new) and _stores_come_last(work, old, new)):
         return None
     values = tuple(
         replace(value, buffer=new) if isinstance(value, Load) and value.buffer == old else value
@@ -108,7 +108,7 @@ def _each_thread_reads_what_it_writes(section: Section, old: Buffer, new: Buffer
     return all(load.index in written for _, load in section.of_kind(Load) if load.buffer == old)
 
 
-def _stores_come_last(work: Scheduled, new: Buffer) -> bool:
+def _stores_come_last(work: Scheduled, old: Buffer, new: Buffer) -> bool:
     """After a fold that the section waits for, a thread may load an element again."""
     section, broadcast = work.section, work.contiguity.broadcast
     totals, persistent = section.terminal_reductions, section.persistent_axes
@@ -120,5 +120,16 @@ def _stores_come_last(work: Scheduled, new: Buffer) -> bool:
         each.step > 1 and not persistent.isdisjoint(each.axes) for each in work.schedule.tilings
     ):
         return False
-    depths = broadcast.section.fold_depths()
-    return all(depths[value_id] == max(depths) for value_id, store in section.of_kind(Store) if store.buffer == new)
+    depths = section.fold_depths()
+    last_use = max((depths[value_id] for value_id in _computed_from(section, old)), default=0)
+    return all(depths[value_id] >= last_use for value_id, store in section.of_kind(Store) if store.buffer == new)
+
+
+def _computed_from(section: Section, buffer: Buffer) -> set[int]:
+    """The values that need an element of the buffer, other than through the result of a fold."""
+    found: set[int] = set()
+    for value_id, value in enumerate(section.values):
+        operands = (each for each in value.operands if not isinstance(section.values[each], FoldValue))
+        if (isinstance(value, Load) and value.buffer == buffer) or not found.isdisjoint(operands):
+            found.add(value_id)
+    return found

@@ -21,7 +21,18 @@ from fusetrace.ir.kernel.ops import (
 )
 from fusetrace.ir.kernel.values import Level, Value, volume
 from fusetrace.ir.nodes import position_var
-from fusetrace.ir.section import Coordinate, Indexed, Inside, Literal, Load, MapValue, Position, ScatterStore, Store
+from fusetrace.ir.section import (
+    Coordinate,
+    FoldValue,
+    Indexed,
+    Inside,
+    Literal,
+    Load,
+    MapValue,
+    Position,
+    ScatterStore,
+    Store,
+)
 from fusetrace.passes.lower.context import Context, Place
 from fusetrace.passes.lower.folds import FoldLowering
 from fusetrace.passes.lower.memory import Positions, load, loaded_layout, realigned, store
@@ -30,6 +41,9 @@ from fusetrace.passes.schedule.keep import row_values, shared_loads
 
 Sink = VectorAccess | FoldLowering
 """What a phase computes values for: a store, or a family of folds."""
+
+_MOST_EARLY_REGISTERS = 16
+"""For weights that are loaded before a fold's end. More would cost occupancy."""
 
 _NestKey = tuple[int, tuple[Var, ...]]
 """How many loads deep its operands are, and its loop variables."""
@@ -190,6 +204,24 @@ class Phases:
             if first not in self._shared_loads and not vector.buffer.is_tile:
                 from_afar += volume(outer.in_thread) * len(vector.chunks)
         return issuing + [FenceOp()] * (from_afar > 1) + afterwards
+
+    def load_weights_early(self, sinks: Sequence[Sink]) -> list[KernelOp]:
+        """Issues the few loads that the sinks need besides their rows, while the cluster waits for a fold.
+
+        After that wait they would miss in L1, and every warp of the block would stall for them at once.
+        """
+        context, values = self.context, self.values
+        roots = [operand for sink in sinks for operand in self.operands(sink)]
+        needed = context.section.upstream(
+            roots, lambda each: each in context.places or isinstance(values[each], FoldValue)
+        )
+        weights = [
+            each
+            for each in needed
+            if each in self._shared_loads and not values[each].operands and not self._vectors[each].buffer.is_tile
+        ]
+        bits = sum(volume(context.digits_of(context.in_thread(each))) * values[each].dtype.bits for each in weights)
+        return [*self.loads(weights), FenceOp()] if 0 < bits <= 32 * _MOST_EARLY_REGISTERS else []
 
     def _positions(self, value_ids: Iterable[int], known: Mapping[int, Value]) -> Positions:
         pairs = ((value_id, self.values[value_id]) for value_id in value_ids)

@@ -94,6 +94,8 @@ class _Lowering:
             body += [op for fold in folds for op in fold.start()]
             body += self._phases.phase([sink for sink in sweep if not self._is_looping(sink)])
             body += self._serial_loop(looping, is_last=number == len(sweeps)) if looping else []
+            if folds and context.schedule.cluster > 1 and number < len(sweeps):
+                body += self._phases.load_weights_early([sink for sink in sweeps[number] if not self._is_looping(sink)])
             body += finished(folds)
         return body
 
