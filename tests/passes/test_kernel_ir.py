@@ -140,3 +140,21 @@ def test_a_chain_of_reshapes_and_transposes_grows_linearly():
     assert lengths[1] < 6 * lengths[0]
     x = np.arange(210, dtype=np.float32)
     np.testing.assert_array_equal(ft.jit(shuffled(24))(x), shuffled(24)(x))  # XLA takes too long to compile it.
+
+
+def test_a_cluster_loads_its_weights_before_it_waits():
+    def fn(x, weight):
+        return centred(x) * weight
+
+    x, weight = np.arange(8 * 1024, dtype=np.float32).reshape(8, 1024), np.arange(1024, dtype=np.float32)
+    low = ft.jit(fn).lower(x, weight, target=TARGET)
+    (schedule,) = low.schedules
+    row, rows = (tiling.axes for tiling in schedule.tilings)
+    tilings = ft.Tiling(row, rank=4, thread=64, lane=4), ft.Tiling(rows, block=8)
+    low = low.reschedule({0: replace(schedule, tilings=tilings)})
+    (segment,) = low.stages["barriers"].segments()
+    kinds = [type(op) for op in ops.walk(segment.work.body)]
+    last_barrier = max(number for number, kind in enumerate(kinds) if kind is ops.BarrierOp)
+    assert kinds[:last_barrier].count(ops.LoadOp) >= 2
+    assert all(op.operands[0].space is not Space.GLOBAL for op in of_kind(segment.work, ops.LoadOp)[2:])
+    np.testing.assert_array_equal(low.compile()(x, weight), fn(x, weight))

@@ -84,3 +84,12 @@ def test_scores_recomputed_against_a_saved_maximum(shift, gradient, wrap, rng):
 def test_the_gradient_of_a_maximum_finds_its_element(fn, rng):
     x = 2 * rng.standard_normal((32, 16), np.float32)
     np.testing.assert_allclose(jax.grad(ft.jit(fn))(x), jax.grad(fn)(x), rtol=1e-3, atol=1e-4)
+
+
+def test_a_large_array_made_from_two_small_ones_is_not_stored():
+    def fn(steps, rates):
+        decay = jnp.exp(jax.nn.softplus(steps)[:, None] * jnp.exp(rates))
+        return decay[:-2] * decay[1:-1] * decay[2:]
+
+    low = ft.jit(fn).lower(*(jax.ShapeDtypeStruct((size,), jnp.float32) for size in (8192, 4096)), target="sm_90")
+    assert sum(kernel.bytes_written for kernel in low.kernels) < 1.1 * 4 * 8192 * 4096

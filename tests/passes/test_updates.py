@@ -149,3 +149,15 @@ def test_equal_updates_of_one_element_all_count():
         return table.at[rows].add(jnp.concatenate([-x[None], jnp.broadcast_to(x, (4,))]))
 
     np.testing.assert_array_equal(ft.jit(fn)(jnp.zeros(3), 1, jnp.float32(2)), [0, 6, 0])
+
+
+def test_a_gradient_is_written_over_a_product_beside_the_sum_for_a_bias(rng, monkeypatch):
+    def fn(queries, keys, bias):
+        scores = jnp.einsum("btd,bsd->bts", queries, keys) + bias
+        centred = scores - scores.max(-1, keepdims=True)
+        return centred, centred.sum(0)
+
+    monkeypatch.setattr(in_place, "_LEAST_BYTES_WORTH_SHARING", 1 << 16)
+    args = [rng.integers(-4, 5, shape).astype(np.float32) for shape in ((16, 64, 32), (16, 128, 32), (64, 128))]
+    assert any(getattr(step, "aliases", ()) for step in ft.jit(fn).lower(*args).stages["emit"].steps)
+    check(fn, *args, exact=True)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from fusetrace.ir.nodes import Concat, Constant, Gather, Iota, Map, Pad, View
+from fusetrace.ir.nodes import Concat, Constant, Gather, Iota, Map, Node, Pad, View
 from fusetrace.ir.ops import OPS
 from fusetrace.passes.recomputation import LOAD_INSTRUCTIONS, Wait, budget
 from fusetrace.passes.segment.subgraphs import Subgraphs
@@ -54,6 +54,9 @@ def most_repeated(subgraphs: Subgraphs, roots: Sequence[int], fresh: Sequence[in
             constants.add(node_id)
         own = OPS[node.op].cost if isinstance(node, Map) and node_id not in constants else 0
         costs[node_id] = own + sum(costs.get(operand, LOAD_INSTRUCTIONS) for operand in set(node.operands))
+        if _is_broadcast_beyond_l2(subgraphs, node):
+            # Better that its small operand is stored than a large user of it. Each load then serves several elements.
+            costs[node_id] = min(costs[node_id], LOAD_INSTRUCTIONS // 2)
 
     routes: dict[int, set[int]] = {root: {root} for root in roots}
     widest = {root: max(subgraphs.nodes[each].size for each in (root, *subgraphs.reads(root))) for root in roots}
@@ -82,3 +85,8 @@ def most_repeated(subgraphs: Subgraphs, roots: Sequence[int], fresh: Sequence[in
             )
             widest[operand] = max(widest.get(operand, 0), reach)
     return promoted[::-1]
+
+
+def _is_broadcast_beyond_l2(subgraphs: Subgraphs, node: Node) -> bool:
+    is_wide = isinstance(node, View) and node.size >= _EXPANSION * subgraphs.nodes[node.operands[0]].size
+    return is_wide and node.nbytes > subgraphs.target.l2_bytes
