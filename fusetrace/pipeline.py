@@ -66,6 +66,19 @@ PIPELINE = (
     Pass("emit", _emit, checks.verify_plan),
 )
 
+_YIELDING_NAMES = ("control_flow", "updates", "contractions", "in_place", "prefetch", "shared_memory", "barriers")
+"""These passes came after the first release, so a user's pass may already have one of their names."""
+
+
+def _making_room(passes: tuple[Pass, ...]) -> tuple[Pass, ...]:
+    names = [getattr(step, "name", "") for step in passes]
+    return tuple(
+        Pass(f"fusetrace.{name}", step.run, step.verify)
+        if name in _YIELDING_NAMES and names.count(name) > 1 and step in PIPELINE
+        else step
+        for name, step in zip(names, passes, strict=True)
+    )
+
 
 @dataclass(frozen=True)
 class Pipeline:
@@ -76,7 +89,7 @@ class Pipeline:
     """What compiles loops' and branches' bodies instead, where these passes replay the stages of one graph."""
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "passes", tuple(self.passes))
+        object.__setattr__(self, "passes", _making_room(tuple(self.passes)))
         for step in self.passes:
             if not isinstance(step, Pass):
                 raise TypeError(f"a pipeline holds passes, such as ft.Pass(name, function), not {step!r}")

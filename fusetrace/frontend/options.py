@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Literal, get_args
 
 from fusetrace.ir.target import Target, resolve_target
+from fusetrace.passes.in_place import overwrite_dead_arrays
 from fusetrace.passes.manager import Pass
 from fusetrace.pipeline import Pipeline
 from fusetrace.tuning.autotuner import Autotuner
@@ -42,7 +43,8 @@ class Options:
         if self.tuning_file is None or "autotune" in pipeline.names:
             return pipeline
         tuner = Pass("autotune", Autotuner(self.tuning_file, self.backend))
-        return pipeline.insert(tuner, before="in_place" if "in_place" in pipeline else "index")
+        following = (step.name for step in pipeline if step.run is overwrite_dead_arrays)
+        return pipeline.insert(tuner, before=next(following, "index"))
 
     def __str__(self) -> str:
         return f"{self.backend},{self.fallback}" + (f",{self.target.arch}" if self.target else "")

@@ -1,6 +1,7 @@
 """The GPU that a program is compiled for."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from numbers import Integral, Real
 
@@ -44,6 +45,8 @@ class Target:
             if each.type in (int, float) and not (isinstance(value, kind) and 0 < float(value) < math.inf):
                 what = "integer" if kind is Integral else "number"
                 raise ValueError(f"a Target's {each.name} must be a positive {what}, not {value!r}")
+        if isinstance(self.costs, Mapping):  # As `dataclasses.asdict` gives them.
+            object.__setattr__(self, "costs", Costs(**self.costs))
         if not isinstance(self.costs, Costs):
             raise TypeError(f"a Target's costs must be those of another Target, not {self.costs!r}")
         if self.arch in _WITHOUT_CLUSTERS and self.cluster_size > 1:

@@ -52,14 +52,14 @@ def _cheapest_form(builder: Builder, _: int, node: Node) -> int:
         return builder.add(node)
     if node.dtype == BF16:
         wide = [builder.convert(operand, F32) for operand in node.operands]
-        return builder.convert(_approximate(builder, node.op, wide), BF16)
+        return builder.convert(approximate(builder, node.op, wide), BF16)
     first = builder[node.operands[0]]
     if node.dtype == F32 and node.op == "exp" and _is_shifted(builder, first):
-        return _approximate(builder, "exp", list(node.operands))
-    if node.dtype == F32 and node.op == "div" and _is_shared(builder[node.operands[1]]):
+        return approximate(builder, "exp", list(node.operands))
+    if node.dtype == F32 and node.op == "div" and is_shared(builder[node.operands[1]]):
         if isinstance(first, Map) and first.op == "fast_exp":
-            return _approximate(builder, "div", list(node.operands))
-        return _divide_exactly(builder, *node.operands)
+            return approximate(builder, "div", list(node.operands))
+        return divide_exactly(builder, *node.operands)
     return builder.add(node)
 
 
@@ -71,17 +71,17 @@ def _is_shifted(builder: Builder, exponent: Node) -> bool:
     if not (isinstance(exponent, Map) and exponent.op == "sub"):
         return False
     shift = builder[exponent.operands[1]]
-    return _is_shared(shift) and not isinstance(shift, Constant)
+    return is_shared(shift) and not isinstance(shift, Constant)
 
 
-def _is_shared(node: Node) -> bool:
+def is_shared(node: Node) -> bool:
     varying = varying_axes(node)
     repeats = math.prod(extent for axis, extent in enumerate(node.shape) if axis not in varying)
     return isinstance(node, Constant) or repeats >= _SHARED_BY
 
 
-def _approximate(builder: Builder, op: str, operands: list[int]) -> int:
-    if op == "div" and _is_shared(builder[operands[1]]):
+def approximate(builder: Builder, op: str, operands: list[int]) -> int:
+    if op == "div" and is_shared(builder[operands[1]]):
         return builder.map("mul", operands[0], _reciprocal(builder, operands[1]))
     return builder.map(_APPROXIMATIONS[op], *operands)
 
@@ -90,7 +90,7 @@ def _reciprocal(builder: Builder, divisor: int) -> int:
     return builder.map("div", builder.full_like(divisor, 1), divisor)
 
 
-def _divide_exactly(builder: Builder, dividend: int, divisor: int) -> int:
+def divide_exactly(builder: Builder, dividend: int, divisor: int) -> int:
     """The correctly rounded quotient, from a reciprocal that is scaled away from overflow."""
     scale = builder.map("divisor_scale", divisor)
     scaled = builder.map("mul", divisor, scale)

@@ -14,7 +14,8 @@ from fusetrace.ir.target import Target
 from fusetrace.runtime.backends import gpu_ordinals, resolve_backend, target_for
 from fusetrace.timing import device_times
 from fusetrace.tuning.comparison import CompilePool
-from fusetrace.tuning.records import gpu_key, schedule_from, schedule_record
+from fusetrace.tuning.first_release import former_section, migrated
+from fusetrace.tuning.records import gpu_key, schedule_from, schedule_record, segment_key
 from fusetrace.tuning.slot import Slot, slots_of, with_works
 from fusetrace.tuning.store import TuningFile, warn
 from fusetrace.tuning.timing_run import Timer, time_candidates
@@ -76,9 +77,9 @@ def _backend_like(target: Target) -> str:
 
 def _saved_winner(slot: Slot, file: TuningFile) -> Schedule | None:
     reasons = []
-    for entry in file.find(slot.key):
+    for read in _saved_schedules(slot, file):
         try:
-            schedule = schedule_from(entry.get("schedule"), slot.work.section)
+            schedule = read()
             slot.plan(schedule)
         except ValueError as error:
             reasons.append(error)
@@ -87,6 +88,17 @@ def _saved_winner(slot: Slot, file: TuningFile) -> Schedule | None:
     if reasons:
         warn(f"the schedule in {file.path} for {slot} is not legal, so it is ignored and left there: {reasons[0]}")
     return None
+
+
+def _saved_schedules(slot: Slot, file: TuningFile) -> Iterator[Callable[[], Schedule]]:
+    """For each entry of the slot, from the newest, a function that reads it."""
+    for entry in file.find(slot.key):
+        yield functools.partial(schedule_from, entry.get("schedule"), slot.work.section)
+    segment = next(each for each in slot.launch.segments if each.work == slot.work)
+    former = None if file.is_empty else former_section(slot.graph, segment)
+    if former and segment_key(former) != slot.key["segment"]:
+        for entry in file.find(slot.key | {"segment": segment_key(former)}):
+            yield functools.partial(migrated, entry.get("schedule"), former, slot.work, slot.target)
 
 
 def _tune(

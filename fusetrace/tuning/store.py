@@ -53,6 +53,10 @@ class TuningFile:
         for entry in usable:
             self._entries.setdefault(_key(entry), []).append(entry)
 
+    @property
+    def is_empty(self) -> bool:
+        return not self._entries
+
     def find(self, key: Entry) -> list[Entry]:
         """The entries whose "gpu", "segment" and "threads" are these, from the newest."""
         return self._entries.get(_key(key), [])[::-1]

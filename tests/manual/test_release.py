@@ -1,5 +1,6 @@
 """Programs written for a release keep working. `release_1` has the names, examples and notebooks of commit 2a31119."""
 
+import dataclasses
 import importlib
 import inspect
 import itertools
@@ -59,3 +60,16 @@ def changed_since_the_release():
 def test_its_examples_still_run(path, tmp_path, monkeypatch, few_hypothesis_examples):
     scope = run_examples(json.loads(path.read_text()), path.stem, tmp_path, monkeypatch)
     assert scope["ft"] is ft
+
+
+@pytest.mark.parametrize("name", [name for name in ft.Pipeline.default().names if name not in PASSES.split()])
+def test_a_users_pass_keeps_a_name_that_a_later_pass_took(name):
+    mine = ft.Pass(name, lambda graph, target: graph)
+    pipeline = ft.Pipeline.default().insert(mine, after="simplify")
+    assert pipeline[name] is mine and f"fusetrace.{name}" in pipeline
+    np.testing.assert_array_equal(ft.jit(jnp.negative, pipeline=pipeline)(np.float32([1, 2])), [-1, -2])
+
+
+def test_a_target_can_be_kept_as_json():
+    target = ft.Target(sm_count=7)
+    assert ft.Target(**json.loads(json.dumps(dataclasses.asdict(target)))) == target
