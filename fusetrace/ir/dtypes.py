@@ -1,5 +1,6 @@
 """Element types, and how a kernel holds each one."""
 
+import functools
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -75,6 +76,7 @@ DTYPES = (BOOL, I4, I8, I16, I32, I64, U4, U8, U16, U32, U64, F4, *FP8, F16, BF1
 _BY_NAME = {dtype.name: dtype for dtype in DTYPES}
 
 
+@functools.cache
 def dtype_of(numpy_dtype: Any) -> DType:
     """Our type for a NumPy dtype; a foreign one if kernels do not support it."""
     dtype = np.dtype(numpy_dtype)

@@ -18,7 +18,7 @@ from fusetrace.ir.nodes import Node, Shape, View, axis_vars, coordinates
 def is_complex(value: Any) -> bool:
     """True for an array, or an abstract value, of complex64 or complex128."""
     dtype = getattr(value, "dtype", None)
-    return isinstance(dtype, np.dtype) and dtype.name in ("complex64", "complex128")
+    return isinstance(dtype, np.dtype) and dtype.type in (np.complex64, np.complex128)
 
 
 def as_pairs(value: Any) -> Any:

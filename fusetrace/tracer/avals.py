@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.extend.core import AbstractToken
 
 from fusetrace.compat import key_implementation
@@ -23,7 +24,8 @@ HANDLE = DType("handle", 0, "foreign", "handle")
 
 
 def is_key(aval: Any) -> bool:
-    return isinstance(aval, jax.core.ShapedArray) and jnp.issubdtype(aval.dtype, jax.dtypes.prng_key)
+    is_extended = isinstance(aval, jax.core.ShapedArray) and not isinstance(aval.dtype, np.dtype)
+    return is_extended and jnp.issubdtype(aval.dtype, jax.dtypes.prng_key)
 
 
 def physical_shape(aval: Any) -> Shape:
@@ -36,12 +38,10 @@ def physical_shape(aval: Any) -> Shape:
 def physical_dtype(aval: Any) -> DType:
     if not isinstance(aval, jax.core.ShapedArray):
         return TOKEN if isinstance(aval, AbstractToken) else HANDLE
-    if is_key(aval):
-        return U32
+    if not isinstance(aval.dtype, np.dtype):
+        return U32 if is_key(aval) else HANDLE
     if is_complex(aval):
         return dtype_of(jnp.finfo(aval.dtype).dtype)
-    if jnp.issubdtype(aval.dtype, jax.dtypes.extended):
-        return HANDLE
     return FLOAT0 if aval.dtype == jax.dtypes.float0 else dtype_of(aval.dtype)
 
 
