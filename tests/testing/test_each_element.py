@@ -244,3 +244,11 @@ def test_jaxs_error_in_an_exact_sum_excuses_no_greater_one():
     ranges.add(np.float32([1016]), by_jax=True)
     assert ranges.objection(np.float32([1024])) is ranges.objection(np.float32([1016])) is None
     assert ranges.objection(np.float32([1032])) and ranges.objection(np.float32([1008]))
+
+
+@pytest.mark.parametrize("fn", [jnp.log1p, jnp.arctanh])
+@pytest.mark.parametrize("dtype", [np.float64, np.complex128])
+def test_a_float64_result_is_not_held_to_jaxs_rougher_one(fn, dtype):
+    x = np.linspace(-0.45, 0.45, 4001)
+    with jax.enable_x64(True):
+        check(fn, x if dtype == np.float64 else np.concatenate([x + 0.01j, x + 1j * x[::-1], x * 0.5 + 0.3j]))

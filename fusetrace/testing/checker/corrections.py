@@ -12,6 +12,8 @@ from fusetrace.errors import SetupError
 
 _IN_SCIPY = {"regularized_incomplete_beta": "betainc", "igamma": "gammainc", "igammac": "gammaincc"}
 """JAX sums their series in float64, which leaves an error of many ulps."""
+_IN_NUMPY = {"log1p": np.log1p, "atanh": np.arctanh}
+"""On the CPU, JAX's are up to 128 ulps out in float64. That matters only to a program in float64."""
 _ROUNDING_ONLY = 1e-9
 _E8M0_NAN = 0xFF
 
@@ -33,12 +35,26 @@ def true_result(eqn: Any, operands: Sequence[Any]) -> Any | None:
 
 
 def refined(eqn: Any, operands: Sequence[Any], results: list[Any]) -> list[Any]:
-    """JAX's float64 results, with SciPy's last digits. At the edges of a domain, JAX's conventions stand."""
-    if eqn.primitive.name not in _IN_SCIPY:
-        return results
-    (rough,) = results
-    fine = _on_host(_in_scipy(eqn.primitive.name), [jnp.broadcast_to(x, rough.shape) for x in operands], rough.shape)
-    return [jnp.where(jnp.abs(fine - rough) <= _ROUNDING_ONLY * jnp.abs(rough), fine, rough)]
+    """JAX's float64 results, with better last digits. At the edges of a domain, JAX's conventions stand."""
+    name = eqn.primitive.name
+    if name == "log1p" and eqn.outvars[0].aval.dtype == np.complex128:
+        (z,), (rough,) = operands, results
+        return [lax.complex(_with_last_digits(_log_of_distance, [z.real, z.imag], rough.real), rough.imag)]
+    if name in _IN_NUMPY and eqn.outvars[0].aval.dtype == np.float64:
+        return [_with_last_digits(_IN_NUMPY[name], operands, *results)]
+    return [_with_last_digits(_in_scipy(name), operands, *results)] if name in _IN_SCIPY else results
+
+
+def _with_last_digits(function: Callable[..., Any], operands: Sequence[Any], rough: Any) -> Any:
+    fine = _on_host(function, [jnp.broadcast_to(x, rough.shape) for x in operands], rough.shape)
+    return jnp.where(jnp.abs(fine - rough) <= _ROUNDING_ONLY * jnp.abs(rough), fine, rough)
+
+
+def _log_of_distance(x: Any, y: Any) -> Any:
+    """The real part of `log1p(x + iy)`. NumPy's own loses digits near zero."""
+    x, y = x.astype(np.longdouble), y.astype(np.longdouble)
+    distance = np.hypot(1 + x, y)
+    return np.where(distance > 0.5, np.log1p(x * (2 + x) + y * y) / 2, np.log(distance))
 
 
 def _in_scipy(primitive: str) -> Any:

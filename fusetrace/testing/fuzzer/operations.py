@@ -275,7 +275,9 @@ def gather(draft: ProgramBuilder, x: Value) -> str:
         return f"lax.dynamic_slice_in_dim({x}, {draft.indices((), extent)}, {min(count, extent)}, {axis})"
     if draft.one_in(3):
         positions = draft.indices(_resized(x.shape, axis, count), extent)
-        return f"jnp.take_along_axis({x}, {positions}, {axis}, mode={mode!r})"
+        # The default fill is NaN, and complex NaNs have no order, so their maximum would have no single right answer.
+        fill = ", fill_value=1" * (mode == "fill" and x.is_complex)
+        return f"jnp.take_along_axis({x}, {positions}, {axis}, mode={mode!r}{fill})"
     positions = draft.indices(draft.rng.choice(((count,), (count,), (2, count), ())), extent)
     return f"{x}.at{_at_axis(axis, positions)}.get(mode={mode!r}{', fill_value=1' * (mode == 'fill')})"
 
