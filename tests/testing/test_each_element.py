@@ -252,3 +252,13 @@ def test_a_float64_result_is_not_held_to_jaxs_rougher_one(fn, dtype):
     x = np.linspace(-0.45, 0.45, 4001)
     with jax.enable_x64(True):
         check(fn, x if dtype == np.float64 else np.concatenate([x + 0.01j, x + 1j * x[::-1], x * 0.5 + 0.3j]))
+
+
+def test_a_product_of_two_sums_that_are_zero_may_have_either_sign():
+    def fn(x):
+        sums = x.sum(0)
+        return sums * sums[::-1]
+
+    oracle = Oracle(fn, [np.zeros((2, 64), np.float32)])
+    assert oracle.objection(jnp.full(64, -0.0, jnp.float32)) is None
+    assert oracle.objection(jnp.full(64, 1e-30, jnp.float32))

@@ -200,7 +200,11 @@ class Noise(NamedTuple):
         """The sign of a sum that is zero depends on whether the compiler starts from zero, or drops an `x + 0`."""
         if x.dtype.kind == "c":
             return x
-        return jnp.where(where & (x == 0) & (self.wide > 0), jnp.where(self.seed & 1, -0.0, 0.0), x)
+        # The first two draws give all zeros one sign. Later ones give each its own, so that their products get both.
+        places = jnp.arange(x.size, dtype=x.dtype).reshape(x.shape)
+        is_odd = self.seed & 1 == 1
+        is_negative = jnp.where(self.seed < 2, is_odd, _draw(places + is_odd / 2, self._key("zero")) < 0)
+        return jnp.where(where & (x == 0) & (self.wide > 0), jnp.where(is_negative, -0.0, 0.0), x)
 
     def _key(self, salt: str) -> Any:
         return ((self.seed >> 1) + np.uint64(zlib.crc32(salt.encode()))) * _MIXER
