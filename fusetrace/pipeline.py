@@ -20,7 +20,7 @@ from fusetrace.passes.contiguity import analyse_contiguity
 from fusetrace.passes.contractions import place_contractions
 from fusetrace.passes.control_flow.optimise import optimise_control_flow
 from fusetrace.passes.in_place import overwrite_dead_arrays
-from fusetrace.passes.index.derive import derive_indices
+from fusetrace.passes.index.matmul import index_section
 from fusetrace.passes.kernel.barriers import place_barriers
 from fusetrace.passes.kernel.prefetch import prefetch_loads
 from fusetrace.passes.kernel.shared_memory import allocate_shared_memory
@@ -58,7 +58,7 @@ PIPELINE = (
     Pass("schedule", choose_schedules, for_each_segment(checks.verify_schedule)),
     Pass("bundle", bundle_launches, checks.verify_bundles),
     Pass("in_place", overwrite_dead_arrays, checks.verify_bundles),
-    pass_on_segments("index", lambda scheduled, _: derive_indices(scheduled), checks.verify_indices),
+    pass_on_segments("index", index_section, checks.verify_indices),
     pass_on_segments("lower", lower, checks.verify_lowered),
     pass_on_segments("prefetch", prefetch_loads, checks.verify_lowered),
     pass_on_segments("shared_memory", allocate_shared_memory, checks.verify_allocated),

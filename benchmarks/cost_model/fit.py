@@ -27,7 +27,9 @@ from fusetrace.passes.schedule.keep import Keep
 from fusetrace.passes.schedule.search import keep_of
 from fusetrace.tuning.records import schedule_from
 
-_NAMES = [each.name for each in fields(Costs) if each.name not in ("launch_us", "l2_hopeless", "clustered_sms")]
+_NAMES = [
+    each.name for each in fields(Costs) if each.name not in ("launch_us", "l2_hopeless", "clustered_sms", "matmul")
+]
 """The others cannot be told from single kernels' times, or move the estimates only in steps."""
 _ABSOLUTE_WEIGHT = 0.3
 """How much an error counts that all of a segment's candidates share."""

@@ -55,8 +55,9 @@ class Dispatch:
         lines = [f"if (threadIdx.x >= {threads}) return;"] * (threads < self._threads)
         lines += [f"const unsigned segment = block / {blocks};"] * (copies > 1)
         numbers = [f"block % {blocks}" if copies > 1 else "block", *([self._number(size[1])] if size else [])]
-        *others, last = (
+        pointers = (
             f"({kind})buffers.at[{start}{f' + {stride}*segment' if copies > 1 else ''}]"
             for (kind, _), (start, stride) in zip(parameters(routine), places, strict=True)
         )
+        *others, last = (*pointers, *["maps.at"] * bool(routine.tensor_maps))
         return [*lines, f"section{number}({', '.join(numbers)},", *(f"    {each}," for each in others), f"    {last});"]

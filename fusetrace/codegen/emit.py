@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from importlib import resources
 from types import MappingProxyType
 
@@ -9,14 +10,16 @@ from fusetrace.codegen.dispatch import Dispatch
 from fusetrace.codegen.functions import define_combiner, define_reducer
 from fusetrace.codegen.routine import define_routine, uses_atomic_add
 from fusetrace.codegen.scalar import prelude_files
+from fusetrace.codegen.tensor_cores import define_wgmma
 from fusetrace.ir.dtypes import DType
-from fusetrace.ir.kernel.ops import AccumulateOp, KernelOp, MapOp, StoreOp, walk
+from fusetrace.ir.kernel.ops import AccumulateOp, DotOp, KernelOp, MapOp, StoreOp, walk
 from fusetrace.ir.kernel.routine import Routine
 from fusetrace.ir.nodes import Graph, Map, Reducer, Scatter
 from fusetrace.ir.ops import OPS
 from fusetrace.ir.plan import PRELUDE_END, Kernel, Launch, Plan
 from fusetrace.ir.program import Bundle, Evaluate, Program, Segment, in_launch_order
 from fusetrace.ir.target import Target
+from fusetrace.ir.tensor_cores import TensorMap
 
 _PRELUDE: Mapping[str, str] = MappingProxyType(
     {
@@ -78,11 +81,14 @@ def _kernel(routines: Sequence[Routine], targets: int, shares_output: bool, targ
     name = _name(every_op)
     attributes = f"__cluster_dims__({cluster}, 1, 1) " * (cluster > 1) + _launch_bounds(routines, threads, target)
     entry = Dispatch(routines, inputs + targets, shares_output)
+    maps = _tensor_maps(routines[0])
+    parameters = f"const __grid_constant__ Buffers<{buffer_count}, {len(entry.sizes)}> buffers"
+    parameters += f", const __grid_constant__ TensorMaps<{len(maps)}> maps" * bool(maps)
     lines = [
         *_definitions(every_op),
         *(line for number, routine in enumerate(distinct) for line in define_routine(f"section{number}", routine)),
         f'extern "C" __global__ void {attributes}',
-        f"{name}(const __grid_constant__ Buffers<{buffer_count}, {len(entry.sizes)}> buffers) {{",
+        f"{name}({parameters}) {{",
         *(f"  {line}" for line in entry.lines),
         "}",
     ]
@@ -97,7 +103,14 @@ def _kernel(routines: Sequence[Routine], targets: int, shares_output: bool, targ
         bytes_read=sum(routine.bytes_read for routine in routines),
         bytes_written=sum(routine.bytes_written for routine in routines),
         sizes=tuple(entry.sizes),
+        tensor_maps=maps,
     )
+
+
+def _tensor_maps(routine: Routine) -> tuple[TensorMap, ...]:
+    """A routine that has any has its launch to itself. It numbers its buffers as its segment does, and a launch anew."""
+    positions = [position for position, _ in routine.inputs]
+    return tuple(replace(each, buffer=positions.index(each.buffer)) for each in routine.tensor_maps)
 
 
 def _launch_bounds(routines: Sequence[Routine], threads: int, target: Target) -> str:
@@ -122,7 +135,8 @@ def _name(every_op: Sequence[KernelOp]) -> str:
     folds = [f"{'reduce' if reducer.op else 'fold'}_{reducer.name}" for reducer in reducers]
     maps = sorted((op.op for op in every_op if isinstance(op, MapOp)), key=lambda op: (-OPS[op].cost, op == "convert"))
     scatters = ["scatter" for op in every_op if isinstance(op, StoreOp) and (op.positions or op.combiner)]
-    words = list(dict.fromkeys([*scatters, *folds, *maps]))[:_NAMED_OPS] or ["copy"]
+    products = ["matmul" for op in every_op if isinstance(op, DotOp)]
+    words = list(dict.fromkeys([*products, *scatters, *folds, *maps]))[:_NAMED_OPS] or ["copy"]
     return "fusetrace_" + re.sub(r"\W", "", "_".join(words), flags=re.ASCII)
 
 
@@ -136,8 +150,14 @@ def _definitions(every_op: Sequence[KernelOp]) -> Iterator[str]:
     used = {each.op for each in (*every_op, *nodes) if isinstance(each, MapOp | Map)}
     dtypes = {element for element in elements if isinstance(element, DType)} | {node.dtype for node in nodes}
     optional = ["folds.cuh"] * bool(reducers) + ["scatter.cuh"] * bool(combining)
+    dot = next((op for op in every_op if isinstance(op, DotOp)), None)
+    if dot:
+        optional += ["teams.cuh", "hopper.cuh" if dot.warpgroup_columns else "warp_dot.cuh"]
+        used |= set() if dot.warpgroup_columns else {"round_to_tf32"}
     for file in ("device.cuh", *prelude_files(used, dtypes), "memory.cuh", *optional):
         yield _PRELUDE[file]
+    if dot and dot.warpgroup_columns:
+        yield "\n".join(define_wgmma(dot)) + "\n"
     yield PRELUDE_END
     for lines in (*map(define_reducer, reducers), *map(define_combiner, combiners)):
         yield "\n".join(lines) + "\n"

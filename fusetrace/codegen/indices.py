@@ -3,7 +3,8 @@
 from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass, field
 
-from fusetrace.ir.index import Atom, Guard, Index, Quotient, Var, format_sum
+from fusetrace.ir.index import Atom, Guard, Index, Quotient, Var, format_sum, of
+from fusetrace.ir.kernel.values import Digit
 
 
 @dataclass(frozen=True)
@@ -51,3 +52,9 @@ class IndexPrinter:
                 if needed <= atom.high:
                     return f"({atom} {f'<= {atom.high - needed}' if factor > 0 else f'>= {needed}'} || {test})"
         return test
+
+
+def digit_of(whole: Var, digit: Digit) -> Index:
+    """The outermost digit is not wrapped, since a launch may have more blocks than the traced one."""
+    quotient = of(whole) // digit.stride
+    return quotient if digit.stride * digit.var.extent >= whole.extent else quotient % digit.var.extent

@@ -1,18 +1,23 @@
 """Prints a routine as a CUDA device function. All that it does has been decided by then."""
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from fusetrace.codegen.functions import combiner_name, reducer_name
-from fusetrace.codegen.indices import IndexPrinter
+from fusetrace.codegen.indices import IndexPrinter, digit_of
 from fusetrace.codegen.scalar import expression, literal
+from fusetrace.codegen.teams import open_ring, ring_calls, team_branch, tile_loop
+from fusetrace.codegen.tensor_cores import dot_function, operand_type
+from fusetrace.codegen.text import block, indented, when
 from fusetrace.codegen.variables import Path, Variable, Variables, is_spelt_out, updated_pairs, updates_point_by_point
 from fusetrace.ir.dtypes import BF16, F16, F32, F64, I32, U32, U64, DType
-from fusetrace.ir.index import Index, Var, constant, of
+from fusetrace.ir.index import Index, Var, constant
 from fusetrace.ir.kernel import ops
 from fusetrace.ir.kernel.routine import Routine
 from fusetrace.ir.kernel.values import Digit, Level, Space, Value, point_number, volume
 from fusetrace.ir.nodes import Source, plain_monoid
+from fusetrace.ir.tensor_cores import WARPGROUP
 
 _ADDED_ATOMICALLY = (F16, BF16, F32, F64, I32, U32, U64)
 _BARRIERS = {
@@ -34,9 +39,10 @@ def define_routine(name: str, routine: Routine) -> Iterator[str]:
     numbers = ["block", *([routine.grid.size[0].name] if routine.grid.size else [])]
     counts = ", ".join(f"const {routine.index_type.register} {number}" for number in numbers)
     arrays = "".join(f",\n    {kind} __restrict__ {array}" for kind, array in parameters(routine))
+    arrays += ",\n    const TensorMap* maps" * bool(routine.tensor_maps)
     yield from (f"// {line}" for line in routine.summary)
     yield f"DEVICE void {name}({counts}{arrays}) {{"
-    yield from _indented(_Printer(routine).lines())
+    yield from indented(_Printer(routine).lines())
     yield "}\n"
 
 
@@ -61,13 +67,19 @@ class _Printer:
         self._indices = IndexPrinter(routine.grid.size[0] if routine.grid.size else None, vectors)
         self._undeclared: set[Value] = set()
         """The results of the present op that its first assignment declares."""
+        self._team: ops.TeamOp | None = None
 
     def lines(self) -> Iterator[str]:
         grid, index = self._routine.grid, self._indices.index
-        yield f"const {self._counter} {grid.thread.var} = threadIdx.x;"
+        has_teams = isinstance(self._routine.body[-1], ops.TeamOp)
+        yield (
+            "const int warp = warp_number();"
+            if has_teams
+            else f"const {self._counter} {grid.thread.var} = threadIdx.x;"
+        )
         for digit in grid.digits:
             whole = grid.thread.var if digit.level is Level.THREAD else Var("block", grid.blocks)
-            yield f"const {self._counter} {digit.var} = {index(_digit_of(whole, digit))};"
+            yield f"const {self._counter} {digit.var} = {index(digit_of(whole, digit))};"
         for var, first, second in grid.minima:
             yield f"const {self._counter} {var} = {index(first)} < {index(second)} ? {index(first)} : {index(second)};"
         for value, offset in self._routine.allocations:
@@ -96,6 +108,13 @@ class _Printer:
     def _name(self, value: Value) -> str:
         return self._variables.of[value].value.name
 
+    def _array(self, array: Value) -> str:
+        """In a ring, the copy in the slot that was acquired last."""
+        return f"{array.name} + {array.ring.name}.slot * {volume(array.layout.digits)}" if array.ring else array.name
+
+    def _address(self, array: Value, indices: IndexPrinter, index: Index) -> str:
+        return f"swizzled<{array.dtype}>({indices.index(index)})" if array.tile else indices.index(index)
+
     def _vector_start(self, pack: Value) -> Index:
         *outer, element = self._variables.of[pack].dimensions
         return point_number(outer) * element.var.extent
@@ -106,6 +125,8 @@ class _Printer:
 
     def _declare(self, variable: Variable, op: ops.KernelOp) -> Iterator[str]:
         value, dimensions, first = variable.value, variable.dimensions, variable.first
+        if first and isinstance(self._variables.spelt_out.get(first), ops.UnsetOp):
+            first = None
         if value.is_packed and isinstance(op, ops.PackOp) and dimensions:
             self._undeclared.add(value)
         elif value.is_packed:
@@ -163,21 +184,28 @@ class _Printer:
                 yield from self._op(op)
 
     def _loop(self, op: ops.RegionOp, path: Path) -> Iterator[str]:
+        if isinstance(op, ops.TeamOp):
+            self._team = op
+            yield from team_branch(op, self._routine, self._region(op.body, path))
+            return
         var, condition, body = op.digit.var, self._indices.condition(op.guards), list(self._region(op.body, path))
+        if isinstance(op, ops.TileLoopOp):
+            yield from tile_loop(op, self._counter, self._indices, body)
+            return
         if isinstance(op, ops.UnrolledOp):
             yield from self._loops([op.digit], [f"if (!({condition})) break;"] * bool(condition) + body)
             return
         assert isinstance(op, ops.LoopOp)
         body += [line for pair in zip(op.carries, op.nexts, strict=True) for line in self._copy(*pair)]
         yield "#pragma unroll 1"
-        yield from _block(f"for ({self._counter} {var} = 0; {condition or f'{var} < {var.extent}'}; ++{var})", body)
+        yield from block(f"for ({self._counter} {var} = 0; {condition or f'{var} < {var.extent}'}; ++{var})", body)
 
     def _loops(self, digits: Sequence[Digit], body: Iterable[str]) -> list[str]:
         lines = list(body)
         for var in (digit.var for digit in reversed(digits)):
             lines = [
                 "#pragma unroll",
-                *_block(f"for ({self._counter} {var} = 0; {var} < {var.extent}; ++{var})", lines),
+                *block(f"for ({self._counter} {var} = 0; {var} < {var.extent}; ++{var})", lines),
             ]
         return lines
 
@@ -224,11 +252,21 @@ class _Printer:
             case ops.AccumulateOp():
                 return self._accumulate(op)
             case ops.AbsorbOp():
-                return [*self._start_updates(op), *_when(self._indices.condition(op.guards), self._absorb(*op.results))]
+                return [*self._start_updates(op), *when(self._indices.condition(op.guards), self._absorb(*op.results))]
             case ops.ReduceOp():
                 return self._reduce(op)
             case ops.ScanOp():
                 return self._scan(op)
+            case ops.AsyncCopyOp() | ops.BoxCopyOp():
+                return self._start_copy(op)
+            case ops.DotOp() | ops.AwaitOp():
+                return [self._dot(op)]
+            case ops.OpenRingOp():
+                return open_ring(op)
+            case ops.AcquireOp() | ops.ReleaseOp():
+                return when(self._indices.condition(op.guards), ring_calls(op))
+            case ops.BarrierOp() if self._team:
+                return [f"team_barrier({1 + self._team.first // WARPGROUP}, {self._team.digit.var.extent});"]
             case ops.BarrierOp():
                 return [f"{_BARRIERS[op.scope]}();"]
             case ops.FenceOp():
@@ -249,12 +287,12 @@ class _Printer:
         indices, pack, calls = self._indices_of(op), op.result, []
         for offset, width, may_overrun in op.chunks:
             target = f"{self._name(pack)}, {indices.index(self._vector_start(pack) + offset)}"
-            arguments = f"{target}, {op.operands[0].name}, {indices.index(op.index + offset)}"
+            arguments = f"{target}, {self._array(op.operands[0])}, {indices.index(op.index + offset)}"
             if may_overrun:
                 calls.append(f"load_within<{width}>({arguments}, {indices.index(op.size)});")
             else:
                 calls.append(f"load<{width}>({arguments});")
-        return _when(indices.condition(op.guards), calls)
+        return when(indices.condition(op.guards), calls)
 
     def _store(self, op: ops.StoreOp) -> list[str]:
         indices, (memory, stored, *masks) = self._indices_of(op), op.operands
@@ -262,18 +300,47 @@ class _Printer:
         if not stored.is_packed:
             slot = f"{memory.name}[{indices.index(op.index)}]"
             slot = f"*cluster_peer(&{slot}, {indices.index(op.rank)})" if memory.space is Space.CLUSTER else slot
-            return _when(condition, [f"{slot} = {_stored_type(memory)}::of({self._text(stored)});"])
+            return when(condition, [f"{slot} = {_stored_type(memory)}::of({self._text(stored)});"])
 
         def write(offset: Index, width: int) -> str:
             source = f"{self._name(stored)}, {indices.index(self._vector_start(stored) + offset)}"
-            return f"{_store_function(op, width)}({memory.name}, {indices.index(op.index + offset)}, {source});"
+            target = f"{self._array(memory)}, {self._address(memory, indices, op.index + offset)}"
+            return f"{_store_function(op, width)}({target}, {source});"
 
         lines = [write(constant(chunk.offset), chunk.width) for chunk in op.chunks]
         if op.partial:
-            singles = _when(indices.condition(op.partial.exists), [write(offset, 1) for offset in op.partial.offsets])
-            whole = _block(f"if ({indices.condition(op.partial.is_whole)})", lines)
-            lines = [*whole[:-1], *_block("} else", self._loops(op.partial.digits, singles))]
-        return _when(condition, lines)
+            singles = when(indices.condition(op.partial.exists), [write(offset, 1) for offset in op.partial.offsets])
+            whole = block(f"if ({indices.condition(op.partial.is_whole)})", lines)
+            lines = [*whole[:-1], *block("} else", self._loops(op.partial.digits, singles))]
+        return when(condition, lines)
+
+    # Matrix products
+
+    def _start_copy(self, op: ops.AsyncCopyOp | ops.BoxCopyOp) -> list[str]:
+        (tile, source), index, condition = op.operands, self._indices.index, self._indices.condition(op.guards)
+        if isinstance(op, ops.AsyncCopyOp):
+            target = f"shared_address({self._array(tile)} + {self._address(tile, self._indices, op.address)})"
+            return [f"copy_async({target}, {source.name} + ({index(op.index)}), {condition or 'true'});"]
+        assert tile.ring is not None
+        nbytes, ring = math.prod(op.tensor_map.box) * tile.dtype.bits // 8, tile.ring.name
+        target = f"{self._array(tile)} + {index(op.index)}, maps[{self._routine.tensor_maps.index(op.tensor_map)}]"
+        coordinates = ", ".join(map(index, op.coordinates))
+        return when(condition, [f"fetch_box<{nbytes}>({target}, {ring}.full({ring}.slot), {coordinates});"])
+
+    def _dot(self, op: ops.DotOp | ops.AwaitOp) -> str:
+        if not op.results:
+            assert isinstance(op, ops.AwaitOp)
+            return f"wgmma_wait<{op.pending}>();"
+        sums = f"&{self._name(op.result)}[0][0][0][0]"
+        if isinstance(op, ops.AwaitOp):
+            return f"await_sums<{volume(op.result.layout.in_thread)}>({sums});"
+        arguments = [
+            f"{operand_type(tile)}{{shared_address({self._array(tile)}), int({self._indices.index(line)})}}"
+            for tile, line in zip(op.operands[1:], (op.row, op.column), strict=True)
+        ]
+        if op.warpgroup_columns:
+            arguments.append("false" if any(guard.never for guard in op.guards) else self._indices.condition(op.guards))
+        return f"{dot_function(op)}({sums}, {', '.join(arguments)});"
 
     # Folds
 
@@ -293,15 +360,15 @@ class _Printer:
         parts = ", ".join(map(self._text, op.operands[1:]))
         element = f"{{{parts}}}" if isinstance(op.operands[1].element, DType) else parts
         if op.is_dot:
-            return lines + _when(
+            return lines + when(
                 condition, [f"{state}.v0 = fma{'f' * (op.operands[1].dtype == F32)}({parts}, {state}.v0);"]
             )
         if op.is_ascending:
-            return lines + _when(condition, [f"{state} = {reducer}::combine_ascending({state}, {element});"])
+            return lines + when(condition, [f"{state} = {reducer}::combine_ascending({state}, {element});"])
         if condition and (len(op.operands) > 2 or op.results[1:]):
             # Too long to be predicated: a branch for every element would cost more than taking in the identity.
             condition, element = "", f"{condition} ? {reducer}::State{element} : {reducer}::identity()"
-        lines += _when(condition, [f"{state} = {reducer}::combine({state}, {element});"])
+        lines += when(condition, [f"{state} = {reducer}::combine({state}, {element});"])
         return lines + [self._assign(prefixes, state) for prefixes in op.results[1:]]
 
     def _absorb(self, total: Value, rest: Value) -> list[str]:
@@ -372,26 +439,5 @@ def _stored_type(value: Value) -> str:
     return f"{value.element}::storage" if isinstance(value.element, DType) else f"Slot<{reducer_name(value.element)}>"
 
 
-def _digit_of(whole: Var, digit: Digit) -> Index:
-    """The outermost digit is not wrapped, since a launch may have more blocks than the traced one."""
-    quotient = of(whole) // digit.stride
-    return quotient if digit.stride * digit.var.extent >= whole.extent else quotient % digit.var.extent
-
-
 def _subscripts(digits: Iterable[Digit]) -> str:
     return "".join(f"[{digit.var}]" for digit in digits)
-
-
-def _indented(lines: Iterable[str]) -> list[str]:
-    return [f"  {line}" for line in lines]
-
-
-def _block(head: str, body: Iterable[str]) -> list[str]:
-    return [f"{head} {{", *_indented(body), "}"]
-
-
-def _when(condition: str, body: list[str]) -> list[str]:
-    """The body, under a condition unless that is empty."""
-    if not condition:
-        return body
-    return [f"if ({condition}) {body[0]}"] if len(body) == 1 else _block(f"if ({condition})", body)

@@ -51,7 +51,9 @@ def updated_pairs(op: ops.KernelOp) -> list[tuple[Value, Value]]:
     match op:
         case ops.AccumulateOp() | ops.ExtractOp():
             return [(op.result, op.operands[0])]
-        case ops.AbsorbOp():
+        case ops.DotOp():
+            return [(op.result, op.operands[0])]
+        case ops.AbsorbOp() | ops.AwaitOp():
             return list(zip(op.results, op.operands, strict=True))
         case ops.LoadOp():
             return [(op.result, otherwise) for otherwise in op.operands[1:]]
@@ -84,7 +86,7 @@ class Variables:
             path = (*outer, number)
             if is_spelt_out(op):
                 self.spelt_out[op.result] = op
-            elif isinstance(op, ops.UnrolledOp):
+            elif isinstance(op, ops.UnrolledOp | ops.TeamOp):
                 self._region(op.body, path, (*around, op.digit), local)
             elif isinstance(op, ops.LoopOp):
                 self._loop(op, path, around)

@@ -1,14 +1,27 @@
 """Tells a user what the compiler did with their program."""
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from textwrap import indent
 from typing import Any
 
 from fusetrace.display.widths import why_narrow
-from fusetrace.ir.addressed import Addressed
+from fusetrace.ir.addressed import Addressed, AddressedMatmul
 from fusetrace.ir.analyses import VECTOR_BITS, ByteRange, byte_range, joint_footprint
-from fusetrace.ir.nodes import Call, Input, Partial, Result, Source, View, array_type, scopes_of
+from fusetrace.ir.nodes import (
+    Call,
+    Contract,
+    Input,
+    Partial,
+    ProductCall,
+    Result,
+    Source,
+    View,
+    array_type,
+    scopes_of,
+    upstream,
+)
 from fusetrace.ir.plan import Kernel, Launch, Plan
 from fusetrace.ir.program import Bundle, Evaluate, Program, Segment, in_launch_order
 from fusetrace.ir.schedule import Scheduled, folded_by
@@ -33,6 +46,16 @@ def _reads_rows_again(scheduled: Scheduled) -> bool:
     looping = (fold for value_id, fold in section.of_kind(ReduceValue) if value_id not in section.terminal_reductions)
     has_passes = any(schedule.tilings[number].step > 1 for fold in looping for number in folded_by(schedule, fold))
     return has_passes and not schedule.keep_in_shared and any(isinstance(section.values[each], Load) for each in later)
+
+
+def _widths(addressed: Addressed | AddressedMatmul) -> dict[int, int]:
+    """For each access, the elements that one instruction moves."""
+    if isinstance(addressed, AddressedMatmul):
+        boxes = {box.value: math.prod(box.tensor_map.box) for operand in addressed.operands for box in operand.boxes}
+        return {value_id: width for team in addressed.teams for value_id, width in _widths(team).items()} | boxes
+    staged = zip(sorted(set(addressed.scheduled.schedule.staged)), addressed.copies, strict=True)
+    widths = {value_id: vector.width for vector in addressed.vectors for value_id, _ in vector.members}
+    return widths | {value_id: tile.outside.width for value_id, tile in staged}
 
 
 class _Explainer:
@@ -104,7 +127,9 @@ class _Explainer:
     def _evaluation(self, step: Evaluate) -> Iterator[str]:
         node = self.graph[step.node]
         if isinstance(node, Call) and node.role == "library":
-            yield f"XLA runs the library call {node.primitive}{_at(node.source)}"
+            yield f"XLA runs the library call {node.primitive}{_at(node.source)}" + f": {node.reason}" * isinstance(
+                node, ProductCall
+            )
         elif isinstance(node, Call) and node.role == "fallback":
             yield f"XLA runs {node.primitive}{_at(node.source)} as a fallback: {node.reason}"
         elif step.delegated:
@@ -120,7 +145,7 @@ class _Explainer:
         if scopes := dict.fromkeys(scope for each in made_in for scope in each):
             yield f"  in {', '.join(scopes)}"
         alike: dict[Addressed, list[Segment[Addressed]]] = {}
-        for segment in in_launch_order(bundle.segments, lambda work: work.loops.schedule.blocks):
+        for segment in in_launch_order(bundle.segments, lambda work: work.scheduled.schedule.blocks):
             alike.setdefault(segment.work, []).append(segment)
         is_alone = len(bundle.segments) == 1
         for place, (segment, *others) in enumerate(alike.values()):
@@ -133,6 +158,9 @@ class _Explainer:
     def _section(self, segment: Segment[Addressed]) -> Iterator[str]:
         sources = dict.fromkeys(value.source for value in segment.work.section.values)
         yield from (f"{source}: {source.text.strip()}" for source in sources if source)
+        for node in map(self.graph.__getitem__, upstream(self.graph.nodes, segment.outputs, segment.inputs)):
+            if isinstance(node, Contract):
+                yield f"runs the matrix product{_at(node.source)} on tensor cores: {node.reason}"
         yield from self._accesses(segment)
         if _reads_rows_again(segment.work.scheduled):
             yield "reads its rows again after a reduction, as they do not stay on chip; the bytes above count them once"
@@ -147,9 +175,7 @@ class _Explainer:
     def _accesses(self, segment: Segment[Addressed]) -> Iterator[str]:
         addressed, nodes = segment.work, self._nodes(segment)
         scheduled, contiguity = addressed.scheduled, addressed.scheduled.contiguity
-        widths = {value_id: vector.width for vector in addressed.vectors for value_id, _ in vector.members}
-        staged = zip(sorted(set(scheduled.schedule.staged)), addressed.copies, strict=True)
-        widths |= {value_id: tile.outside.width for value_id, tile in staged}
+        widths = _widths(addressed)
         lines: dict[tuple[Buffer, int], str] = {}
         for pattern in contiguity.patterns:
             access, width = contiguity.access(pattern), widths.get(pattern.value, 1)
@@ -160,7 +186,7 @@ class _Explainer:
                 f"({access.buffer.name}: {array_type(node)}), "
                 f"{nbytes:g} byte{'s' * (nbytes != 1)} at a time"
             )
-            if width * access.dtype.bits < VECTOR_BITS:
+            if width * access.dtype.bits < VECTOR_BITS and not scheduled.schedule.tiles:
                 text += f": {why_narrow(scheduled, pattern, width)}"
             lines.setdefault((access.buffer, width), text)
         yield from lines.values()

@@ -28,6 +28,7 @@ from fusetrace.frontend.sharding.partition import raise_original
 from fusetrace.frontend.stages import aot
 from fusetrace.frontend.stages.lowered import Lowered, called_jaxpr
 from fusetrace.frontend.staging import staging
+from fusetrace.ir.nodes import Matmul
 from fusetrace.ir.target import Target
 from fusetrace.pipeline import Pipeline
 from fusetrace.runtime.backends import backend_on, devices_of, target_for
@@ -53,6 +54,7 @@ def jit(
     target: Target | str | None = ...,
     pipeline: Pipeline | None = ...,
     autotune: bool | str | os.PathLike[str] = ...,
+    matmul: Matmul = ...,
     **jax_jit_options: Any,
 ) -> Jitted: ...
 
@@ -65,6 +67,7 @@ def jit(
     target: Target | str | None = ...,
     pipeline: Pipeline | None = ...,
     autotune: bool | str | os.PathLike[str] = ...,
+    matmul: Matmul = ...,
     **jax_jit_options: Any,
 ) -> Callable[[Callable[..., Any]], Jitted]: ...
 
@@ -77,9 +80,10 @@ def jit(
     target: Target | str | None = None,
     pipeline: Pipeline | None = None,
     autotune: bool | str | os.PathLike[str] = False,
+    matmul: Matmul = "auto",
     **jax_jit_options: Any,
 ) -> Jitted | Callable[[Callable[..., Any]], Jitted]:
-    """Like `jax.jit`, but the memory-bound work runs as fused CUDA kernels. Without `fn`, returns a decorator.
+    """Like `jax.jit`, but the work runs as fused CUDA kernels. Without `fn`, returns a decorator.
 
     Args:
         fn: Any function that `jax.jit` takes.
@@ -92,6 +96,7 @@ def jit(
         pipeline: The passes to run, in place of `Pipeline.default()`.
         autotune: Whether to time several schedules of each kernel on the GPU, and use the fastest. The winners
             are saved, and a path in place of True names the file for them.
+        matmul: Who runs matrix products: "fusetrace", "xla", or with "auto" whoever is expected to be faster.
         **jax_jit_options: The options of `jax.jit`, such as `static_argnums` and `donate_argnums`.
     """
     ours: Any = backend or "auto"
@@ -99,7 +104,7 @@ def jit(
         ours, jax_jit_options["backend"] = "auto", backend
     # An iterator of names or positions could be read only once.
     jax_jit_options = {name: tuple(x) if isinstance(x, Iterator) else x for name, x in jax_jit_options.items()}
-    options = Options(ours, fallback, as_target(target), pipeline, as_tuning_file(autotune))
+    options = Options(ours, fallback, as_target(target), pipeline, as_tuning_file(autotune), matmul)
     if fn is _NOT_GIVEN:
         return lambda fn: Jitted(fn, options, jax_jit_options)
     return Jitted(fn, options, jax_jit_options)

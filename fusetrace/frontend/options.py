@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, get_args
 
+from fusetrace.ir.nodes import Matmul
 from fusetrace.ir.target import Target, resolve_target
 from fusetrace.passes.in_place import overwrite_dead_arrays
 from fusetrace.passes.manager import Pass
@@ -26,9 +27,11 @@ class Options:
     """The user's own passes. Each stage is then verified, and a failure is always an error."""
     tuning_file: Path | None = None
     """Where autotuning keeps its winners. None turns it off."""
+    matmul: Matmul = "auto"
 
     def __post_init__(self) -> None:
-        for name, choices in (("backend", get_args(Backend)), ("fallback", get_args(Fallback))):
+        for name, kind in (("backend", Backend), ("fallback", Fallback), ("matmul", Matmul)):
+            choices = get_args(kind)
             if getattr(self, name) not in choices:
                 raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {getattr(self, name)!r}")
         if self.pipeline is not None and not isinstance(self.pipeline, Pipeline):
@@ -47,7 +50,11 @@ class Options:
         return pipeline.insert(tuner, before=next(following, "index"))
 
     def __str__(self) -> str:
-        return f"{self.backend},{self.fallback}" + (f",{self.target.arch}" if self.target else "")
+        return (
+            f"{self.backend},{self.fallback}"
+            + (f",{self.target.arch}" if self.target else "")
+            + f",matmul={self.matmul}" * (self.matmul != "auto")
+        )
 
 
 def as_target(target: Target | str | None) -> Target | None:

@@ -1,12 +1,14 @@
 """A scheduled section with every address, guard and vector width derived."""
 
 from dataclasses import dataclass
+from textwrap import indent
 
 from fusetrace.ir.caching import HashedOnce
 from fusetrace.ir.index import Guard, Index, Var
 from fusetrace.ir.loops import Loops
 from fusetrace.ir.schedule import Scheduled
 from fusetrace.ir.section import Buffer, Section
+from fusetrace.ir.tensor_cores import OperandTile, TensorMap
 
 
 @dataclass(frozen=True)
@@ -77,3 +79,54 @@ class Addressed(HashedOnce):
     def __str__(self) -> str:
         axes = (f"{axis} = {index}" for axis, index in self.loops.axis_values().items())
         return "\n".join([*self.loops.legend(), *axes, *map(str, self.copies), *map(str, self.vectors)])
+
+
+@dataclass(frozen=True)
+class BoxCopy:
+    """The copy engine fetches a box of a tensor map, and puts it at `address` in an operand's tile."""
+
+    value: int
+    """The load that it stands for."""
+    tensor_map: TensorMap
+    coordinates: tuple[Index, ...]
+    address: Index
+
+    def __str__(self) -> str:
+        box = " x ".join(map(str, self.tensor_map.box))
+        return f"{box} of in{self.tensor_map.buffer} at ({', '.join(map(str, self.coordinates))}); v{self.value}"
+
+
+@dataclass(frozen=True)
+class Operand:
+    """How one side's tile gets into shared memory: in boxes, or computed by threads."""
+
+    buffer: Buffer
+    tile: OperandTile
+    boxes: tuple[BoxCopy, ...] = ()
+    loader: Addressed | None = None
+
+    def __str__(self) -> str:
+        return "\n".join([f"{self.buffer.name}:", indent(str(self.loader or "\n".join(map(str, self.boxes))), "  ")])
+
+
+@dataclass(frozen=True, eq=False)
+class AddressedMatmul(HashedOnce):
+    """A section with matrix products. Its prologues and its epilogue are sections that store and load tiles."""
+
+    scheduled: Scheduled
+    operands: tuple[Operand, Operand]
+    """That of the tile's rows, and that of its columns."""
+    results: Buffer
+    """The tile of the finished products. It is row-major, with padded rows."""
+    epilogue: Addressed
+
+    @property
+    def section(self) -> Section:
+        return self.scheduled.section
+
+    @property
+    def teams(self) -> tuple[Addressed, ...]:
+        return (*(operand.loader for operand in self.operands if operand.loader), self.epilogue)
+
+    def __str__(self) -> str:
+        return "\n".join([*map(str, self.operands), "epilogue:", indent(str(self.epilogue), "  ")])

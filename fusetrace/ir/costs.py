@@ -4,9 +4,47 @@
 bandwidth that an access gets.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from fusetrace.ir.caching import HashedOnce
+
+
+@dataclass(frozen=True, kw_only=True)
+class MatmulCosts:
+    """Those of matrix products. A *share* is of the hardware's peak at its highest clock, which long products lower."""
+
+    smoothness: float = 6.0
+    start_us: float = 3.0
+    combine_us: float = 3.0
+    """For the kernel that adds up partial results."""
+    wgmma_share: float = 0.84
+    mma_sync_share: float = 0.65
+    shared_share: float = 0.85
+    """Of the bandwidth of shared memory."""
+    bandwidth: float = 0.95
+    """Of that of a large copy."""
+    l2_bytes_per_cycle: float = 60.0
+    """Into one SM."""
+    load_latency_us: float = 0.6
+    step_cycles: float = 10.0
+    tile_cycles: float = 200.0
+    handover_share: float = 0.5
+    """How much of the time to store a tile's sums is not hidden behind the other warps' products."""
+    promotion_penalty: float = 0.2
+    """For adding the sums of fp8 products in float32."""
+    lone_warp_cycles: float = 2.0
+    """For each instruction of a warp."""
+    issue_share: float = 0.7
+    issue_drag: float = 0.1
+    """The cycles by which an instruction of the other teams delays the tensor cores."""
+
+    # XLA's
+    library_start_us: float = 3.0
+    library_share: float = 0.8
+    library_bandwidth: float = 0.95
+    library_prologue_share: float = 0.82
+    """Of its usual speed, where it widens and scales an operand as it reads it."""
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -137,3 +175,9 @@ class Costs(HashedOnce):
     """For each word of narrow kept values. ptxas sees them unpacked twice, and keeps some wide copies."""
     rounded_off_blocks: float = 0.46
     """What an SM loses, on average, by holding only whole blocks."""
+
+    matmul: MatmulCosts = MatmulCosts()
+
+    def __post_init__(self) -> None:
+        if isinstance(self.matmul, Mapping):  # As `dataclasses.asdict` gives them.
+            object.__setattr__(self, "matmul", MatmulCosts(**self.matmul))

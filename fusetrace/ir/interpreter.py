@@ -31,6 +31,7 @@ from fusetrace.ir.nodes import (
     Node,
     Pad,
     Partial,
+    PartialContract,
     Reduce,
     Result,
     Scan,
@@ -92,6 +93,9 @@ def _evaluate_array(node: Node, operands: Sequence[Any]) -> Any:
     if node.size == 0:
         return jnp.zeros(node.shape, node.dtype.numpy)
     match node:
+        case PartialContract():
+            whole = DotGeneral.of(node.whole).in_order(*operands)
+            return jnp.zeros(node.shape, node.dtype.numpy).at[0].set(whole)
         case Contract():
             return DotGeneral.of(node).in_order(*operands)
         case Constant():

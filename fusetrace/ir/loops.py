@@ -108,6 +108,27 @@ class Loops:
         }
 
 
+@dataclass(frozen=True, kw_only=True)
+class TileLoops(Loops):
+    """Those of one team of a matrix product's block. All teams name a tiling's pieces alike, in whatever order."""
+
+    names: tuple[str, ...]
+    step_starts: tuple[tuple[Var, int, Index], ...]
+    """Each serial variable, with its tiling and the position at which its step's tile starts."""
+
+    def var(self, number: int, piece: Piece) -> Var:
+        return Var(f"{self.names[number]}_{piece_name(piece)}", getattr(self.schedule.tilings[number], piece))
+
+    def has_step(self, step: Var, ahead: int = 0) -> Guard:
+        number, start = next((number, start) for var, number, start in self.step_starts if var == step)
+        start = start.substitute({step: of(step) + ahead})
+        if not start.variables & {step}:  # All the steps are in one tile.
+            return Guard(of(step) + ahead, 0, step.extent)
+        if self.size and self.size.tiling == number:
+            return self.size.exceeds(start)
+        return Guard(start, 0, self.schedule.tilings[number].extent)
+
+
 def number_of(variables: list[Var]) -> Index:
     """The row-major number of a point of these variables."""
     return flatten([of(var) for var in variables], [var.extent for var in variables])

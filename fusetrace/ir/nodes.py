@@ -14,6 +14,8 @@ from fusetrace.ir.index import Guard, Index, Var, of
 from fusetrace.ir.printer import bracketed, clamped, format_graph, id_list
 
 Shape = tuple[int, ...]
+Matmul = Literal["auto", "fusetrace", "xla"]
+"""Who computes a contraction. With "auto", it is whoever the cost model expects to be faster."""
 
 _MONOIDS = ("add", "mul", "max", "min", "and", "or", "xor")
 
@@ -274,10 +276,31 @@ class Contract(Node):
     loops: tuple[tuple[int, ...], tuple[int, ...]]
     precision: Any = None
     """As `lax.dot_general` takes it. It is the least that the program asks for."""
+    matmul: Matmul = "auto"
+    """Who is to compute it."""
+    reason: str = field(default="", compare=False)
+    """In a segment: why it is ours and not XLA's."""
 
     def expression(self) -> str:
         factors = zip(self.operands, self.loops, strict=True)
         return "contract " + " * ".join(f"%{each}{bracketed(f'i{loop}' for loop in own)}" for each, own in factors)
+
+
+@dataclass(frozen=True, kw_only=True)
+class PartialContract(Contract):
+    """A contraction left unfinished: summing its extra, leading axis finishes it. That axis is none of its loops.
+
+    Which terms go into which part is the schedule's choice.
+    """
+
+    @property
+    def whole(self) -> Contract:
+        return Contract(
+            shape=self.shape[1:], dtype=self.dtype, operands=self.operands, loops=self.loops, precision=self.precision
+        )
+
+    def expression(self) -> str:
+        return f"partial {super().expression()}"
 
 
 def _has_no_binding(*operands: Any) -> Sequence[Any]:
@@ -300,7 +323,7 @@ class Call(Node):
     """Tells calls apart, so that two are never taken for one."""
     effectful: bool = False
     reason: str = ""
-    """Why a fallback is one."""
+    """Why a fallback is one, or why a matrix product is left to XLA."""
     complex_operands: tuple[int, ...] = ()
     """The positions of the operands whose pairs of reals are complex numbers to JAX."""
     bind: Callable[..., Sequence[Any]] = field(default=_has_no_binding, compare=False, repr=False)
@@ -310,6 +333,14 @@ class Call(Node):
         role = f"{'effectful ' if self.effectful else ''}{self.role}"
         params, reason = f"[{self.params}]" if self.params else "", f" ({self.reason})" if self.reason else ""
         return f"{role} {self.primitive}{params} {id_list(self.operands)}".rstrip() + reason
+
+
+@dataclass(frozen=True, kw_only=True)
+class ProductCall(Call):
+    """XLA's matrix product, in place of a contraction."""
+
+    contraction: Contract
+    """What its result is. It has no operands of its own."""
 
 
 @dataclass(frozen=True, kw_only=True)

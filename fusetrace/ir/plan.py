@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from fusetrace.ir.nodes import Graph
 from fusetrace.ir.program import Evaluate
+from fusetrace.ir.tensor_cores import TensorMap
 
 PRELUDE_END = "// The prelude ends here.\n"
 """In a kernel's source, what follows this line is its own."""
@@ -14,7 +15,7 @@ PRELUDE_END = "// The prelude ends here.\n"
 class Kernel:
     """One CUDA kernel and its launch configuration.
 
-    Its only parameter is a struct, passed by value: `buffer_count` pointers (the launch's inputs and then its outputs,
+    Its first parameter is a struct, passed by value: `buffer_count` pointers (the launch's inputs and then its outputs,
     each aligned to 16 bytes), and then `sizes` as 64-bit integers. All shared memory is the dynamic array `smem`.
     """
 
@@ -32,6 +33,8 @@ class Kernel:
     bytes_written: int = 0
     sizes: tuple[int, ...] = ()
     """The numbers that depend on the leading extent. They are not in the source, so that it serves other extents."""
+    tensor_maps: tuple[TensorMap, ...] = ()
+    """If there are any, they are a second parameter. They hold addresses, so each launch encodes them."""
 
 
 @dataclass(frozen=True)

@@ -49,6 +49,33 @@ class Tiling:
 
 
 @dataclass(frozen=True)
+class Tiles:
+    """How a section's matrix products run on tensor cores: a tile at a time, in blocks that stay until all are done.
+
+    The schedule's last tiling is then the summed one. The others lay out the threads that finish each tile.
+    """
+
+    extents: tuple[int, ...]
+    """The tile's length along each tiling."""
+    is_swapped: bool
+    """The left operand, or the one that several products share, gives the tile's columns and not its rows."""
+    warps: tuple[int, int]
+    """How many of the multiplying warps lie along the rows, and along the columns."""
+    stages: int
+    """How many steps' operands shared memory holds."""
+    results: int = 1
+    """How many finished tiles it holds."""
+    loader_threads: int = 128
+    """Those that load each operand which the copy engine cannot fetch."""
+    band: int = 1
+    """So many rows of tiles are walked together, for their operands to stay in L2."""
+
+    def __str__(self) -> str:
+        extents = " x ".join(f"{extent} {tiling_name(number)}" for number, extent in enumerate(self.extents))
+        return f"tiles of {extents} on {math.prod(self.warps)} warps of tensor cores, in {self.stages} stages"
+
+
+@dataclass(frozen=True)
 class Schedule:
     tilings: tuple[Tiling, ...]
     """Every axis is in exactly one. The first has the fastest threads and the fastest blocks."""
@@ -62,6 +89,8 @@ class Schedule:
     """An access whose rows start anywhere: each row of the first tiling is shifted back to a whole vector of it."""
     prefetch: bool = False
     """Each step of the serial loop loads what the next will use."""
+    tiles: Tiles | None = None
+    """If the section has matrix products."""
 
     @property
     def threads(self) -> int:
@@ -86,6 +115,8 @@ class Schedule:
             lines.append(f"shifts each row to the vector boundary of v{self.align_to}")
         if self.prefetch:
             lines.append("prefetches the next step")
+        if self.tiles:
+            lines.append(str(self.tiles))
         return "\n".join(lines) or "one thread"
 
 

@@ -11,6 +11,7 @@ from fusetrace.ir.caching import HashedOnce, computed_once
 from fusetrace.ir.dtypes import DType
 from fusetrace.ir.index import Guard, Index, Var, open_guards
 from fusetrace.ir.nodes import Graph, Reducer, Source
+from fusetrace.ir.tensor_cores import Formats
 
 
 @dataclass(frozen=True)
@@ -131,6 +132,17 @@ class ScanValue(FoldValue):
     """The operands, scanned over `axes` in row-major order."""
 
 
+@dataclass(frozen=True, kw_only=True)
+class DotValue(Indexed):
+    """The sum over `axes` of the products of its two operands, on tensor cores. Its dtype is float32 or int32.
+
+    If the sum is left in parts, `index` says which part this is.
+    """
+
+    axes: tuple[Var, ...]
+    formats: Formats
+
+
 ValueT = TypeVar("ValueT", bound=Value)
 
 
@@ -223,6 +235,9 @@ def format_value(value_id: int, value: Value) -> str:
         case FoldValue():
             verb = "reduce" if isinstance(value, ReduceValue) else "scan"
             text = f"{verb} {value.reducer.name}({operands})[{value.result}] over {', '.join(map(str, value.axes))}"
+        case DotValue():
+            part = f", part {value.index}" * bool(value.index.terms)
+            text = f"dot {value.formats[0]}({operands}) over {', '.join(map(str, value.axes))}{part}"
         case Coordinate():
             text = str(value.index)
         case _:

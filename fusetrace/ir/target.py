@@ -36,6 +36,8 @@ class Target:
     cycles_per_us: float = 1980.0
     buffers_per_launch: int = 4000
     """Pointers that fit in a kernel's parameters."""
+    warpgroup_products: bool = True
+    """On sm_90, matrix products use `wgmma` and TMA. No other GPU can run those, not even a later one."""
     costs: Costs = field(default=Costs(), repr=False)
     """The cost model's constants."""
 
@@ -81,6 +83,10 @@ def resolve_target(target: Target | str) -> Target:
 def arch_number(arch: str) -> int:
     """90 for "sm_90" or "sm_90a"."""
     return int("".join(filter(str.isdigit, arch)) or 0)
+
+
+def has_wgmma(target: Target) -> bool:
+    return target.warpgroup_products and arch_number(target.arch) == 90
 
 
 def most_blocks_per_sm(target: Target) -> int:

@@ -25,6 +25,7 @@ from fusetrace.ir.nodes import (
     Node,
     Pad,
     Partial,
+    PartialContract,
     Result,
     Scan,
     Scatter,
@@ -123,6 +124,8 @@ def _check_computation(node: Node, operands: Sequence[Node]) -> None:
             _check_fold(node, operands)
         case Scatter():
             _check_scatter(node, operands)
+        case PartialContract():
+            _check_contract(node.whole, operands)
         case Contract():
             _check_contract(node, operands)
         case _:

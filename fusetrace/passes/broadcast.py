@@ -2,7 +2,7 @@
 
 from fusetrace.ir.analyses import Broadcast
 from fusetrace.ir.index import Var
-from fusetrace.ir.section import Indexed, ReduceValue, ScanValue, Section, Store
+from fusetrace.ir.section import DotValue, Indexed, ReduceValue, ScanValue, Section, Store
 
 
 def analyse_broadcast(section: Section) -> Broadcast:
@@ -11,7 +11,7 @@ def analyse_broadcast(section: Section) -> Broadcast:
         axes = {axis for operand in value.operands for axis in varies[operand]}
         if isinstance(value, Indexed):
             axes |= value.variables
-        if isinstance(value, ReduceValue):
+        if isinstance(value, ReduceValue | DotValue):
             axes -= set(value.axes)
         elif isinstance(value, Store | ScanValue):
             axes |= set(value.axes)

@@ -74,6 +74,8 @@ def bundle_launches(program: Program[Scheduled], target: Target) -> Program[Sche
             last_read_at |= {node: len(steps) for piece in step.segments for node in piece.inputs}
             steps.append(_OpenLaunch(len(steps), bundler.at_common_size(step.segments)))
             continue
+        if segment.work.schedule.tiles:
+            recent = []  # Like a library call, a matrix product fills the GPU by itself.
         # A buffer is updated in place only once its other readers have finished.
         targets = [
             node.operands[0] for node in map(program.graph.__getitem__, segment.outputs) if isinstance(node, Scatter)
@@ -84,7 +86,7 @@ def bundle_launches(program: Program[Scheduled], target: Target) -> Program[Sche
         if home is None:
             home = _OpenLaunch(len(steps), [segment])
             steps.append(home)
-            recent.append(home)
+            recent += [] if segment.work.schedule.tiles else [home]
         made_at |= dict.fromkeys(segment.outputs, home.position)
         last_read_at |= {node: max(last_read_at[node], home.position) for node in segment.inputs}
     return Program(program.graph, _in_order(program, steps))

@@ -1,8 +1,8 @@
-"""Decide who computes each contraction: our kernels as a sum of products, or XLA as a matrix product.
+"""Decide what each contraction is: a sum of products in an ordinary kernel, or a matrix product.
 
 One with few rows, few columns or a short sum does too little arithmetic to need tensor cores. It becomes ordinary
 nodes, and fuses with what makes its operands. Any other becomes a plain, perhaps batched, matrix product, laid out so
-that XLA need transpose neither an operand that our kernels make nor the result.
+that XLA need transpose neither an operand that our kernels make nor the result. The segmenter decides who runs it.
 """
 
 import itertools
@@ -31,12 +31,15 @@ from fusetrace.ir.nodes import (
 )
 from fusetrace.ir.reducers import simple
 from fusetrace.ir.target import Target
+from fusetrace.ir.tensor_cores import operand_formats
 from fusetrace.passes.simplify import rewrite
 
 THIN = 8
 """The most rows, columns or terms of a thin contraction."""
 _USES_PER_BYTE = 2
 """How many products an element of a stored operand can take part in, for each of its bytes, at the speed of memory."""
+_LARGE, _ROWS_BESIDE_UNPACKING = 1 << 24, 2
+"""Computing so large an operand takes most of a thread's time. Tensor cores are better for any more rows than these."""
 _REORDERING_STORED = 4
 """How much more it costs to reorder an array that is in memory than one that a kernel is about to write."""
 
@@ -74,9 +77,10 @@ def place_contractions(graph: Graph, target: Target) -> Graph:
         if not isinstance(node, Contract):
             return builder.add(node)
         wanted = _wanted_order(node, [graph[user] for user in users[old_id]])
-        node = _with_result_axes(node, wanted)
+        node = with_result_axes(node, wanted)
         groups = _Groups.of(builder, node)
-        form = _as_sum if _is_thin(builder, node, groups) else _as_matrix_product
+        is_shared = any(len(users[each]) > 1 and graph[each].size >= _LARGE for each in graph[old_id].operands)
+        form = _as_sum if _is_thin(builder, node, groups, is_shared) else _as_matrix_product
         return builder.transpose(form(builder, node, groups), [wanted.index(axis) for axis in range(len(wanted))])
 
     return rewrite(graph, rule)
@@ -89,16 +93,20 @@ def _is_stored(builder: Builder, node_id: int) -> bool:
     return isinstance(node, Input | Result | Scatter | Contract)
 
 
-def _is_thin(builder: Builder, node: Contract, groups: _Groups) -> bool:
+def _is_thin(builder: Builder, node: Contract, groups: _Groups, has_shared_operand: bool) -> bool:
     if 0 in groups.extents:
         return True
-    if isinstance(node.precision, lax.DotAlgorithm | lax.DotAlgorithmPreset):
+    if node.matmul == "xla" or isinstance(node.precision, lax.DotAlgorithm | lax.DotAlgorithmPreset):
         return False  # The program has said how the operands are to be rounded.
-    if groups.size(groups.summed) <= THIN:
+    left, right = (builder[operand].dtype for operand in node.operands)
+    formats = operand_formats(left, right, node.dtype, node.precision)
+    if groups.size(groups.summed) <= THIN or (node.matmul == "fusetrace" and formats is None):
         return True
     rows, columns = map(groups.size, groups.own)
     larger = node.operands[rows < columns]
     most = _USES_PER_BYTE * builder[larger].dtype.bits // 8 if _is_stored(builder, larger) else THIN
+    if formats and formats[0].bits <= 16 and builder[larger].size >= _LARGE and not has_shared_operand:
+        most = most if _is_stored(builder, larger) else _ROWS_BESIDE_UNPACKING
     return min(rows, columns) <= min(most, THIN)
 
 
@@ -147,7 +155,7 @@ def _wanted_order(node: Contract, users: Sequence[Node]) -> list[int]:
     return sorted(axes, key=lambda axis: max((places[var] for var in view.index[axis].variables), default=-1))
 
 
-def _with_result_axes(node: Contract, axes: Sequence[int]) -> Contract:
+def with_result_axes(node: Contract, axes: Sequence[int]) -> Contract:
     """The contraction whose result is this transpose of the node's."""
     left, right = (tuple(axes.index(loop) if loop in axes else loop for loop in loops) for loops in node.loops)
     return replace(node, shape=tuple(node.shape[axis] for axis in axes), loops=(left, right))

@@ -20,6 +20,7 @@ from fusetrace.passes.broadcast import analyse_broadcast
 from fusetrace.passes.contiguity import analyse_contiguity
 from fusetrace.passes.domain.find import find_domain
 from fusetrace.passes.manager import for_each_segment
+from fusetrace.passes.matmul.search import best_matmul, has_products
 from fusetrace.passes.schedule.leading import at_nominal_extent, stretched
 from fusetrace.passes.schedule.legality import check_schedule
 from fusetrace.passes.schedule.search import BREADTH, KnownExtents, Search, costed
@@ -68,7 +69,7 @@ class Planner:
         The full search finds a schedule whenever a `quick` one does, and perhaps a faster one.
         """
         may_split = may_split and None in contiguity.section.terminal_reductions.values()
-        question = self._question(contiguity, may_split, threads, quick)
+        question = self._question(contiguity, may_split, threads, quick and not has_products(contiguity.section))
         if question not in self._answers:
             self._answers[question] = self._choose(contiguity, may_split, threads, quick)
         answer: Scheduled | Rejected = self._answers[question]
@@ -99,6 +100,10 @@ class Planner:
         self, contiguity: Contiguity, may_split: bool, threads: int | None, quick: bool
     ) -> Scheduled | Rejected:
         section, target = contiguity.section, modest_target(self.target) if threads else self.target
+        if has_products(section):
+            if threads:
+                return Rejected("a matrix product has a launch of its own")
+            return best_matmul(contiguity, target, may_split=may_split)
         if nominal := at_nominal_extent(section):
             best = self._fastest(self._analysed(nominal), target, may_split, threads, quick)
             # Longer extents of the range need a serial loop, so all get one. It ends with the data.

@@ -1,19 +1,21 @@
 """What must hold after each pass that works on segments."""
 
-from fusetrace.ir.addressed import Addressed
+from fusetrace.ir.addressed import Addressed, AddressedMatmul
 from fusetrace.ir.analyses import Broadcast, Contiguity
 from fusetrace.ir.index import Var
 from fusetrace.ir.kernel.ops import ReduceOp, ScanOp, walk
 from fusetrace.ir.kernel.routine import Routine
 from fusetrace.ir.kernel.verifier import verify_routine
+from fusetrace.ir.loops import TileLoops
 from fusetrace.ir.nodes import Graph, position_var
 from fusetrace.ir.plan import Launch, Plan
-from fusetrace.ir.program import Bundle, Program
+from fusetrace.ir.program import Bundle, Program, Rejected
 from fusetrace.ir.schedule import PIECES, Scheduled
 from fusetrace.ir.section import Access, FoldValue, Indexed, Position, Section, Store
 from fusetrace.ir.target import MOST_BLOCKS, Target
 from fusetrace.ir.verifier import VerificationError, verify
 from fusetrace.passes.kernel.barriers import place_barriers
+from fusetrace.passes.matmul.search import has_products, with_matmul_schedule
 from fusetrace.passes.schedule.legality import check_schedule
 
 
@@ -83,14 +85,24 @@ def verify_contiguity(contiguity: Contiguity, target: Target) -> None:
 
 
 def verify_schedule(scheduled: Scheduled, target: Target) -> None:
-    rejected = check_schedule(scheduled.section, scheduled.schedule, target)
-    _require(rejected is None, rejected.reason if rejected else "")
+    if has_products(scheduled.section):
+        outcome: object = with_matmul_schedule(scheduled.contiguity, scheduled.schedule, target)
+    else:
+        outcome = check_schedule(scheduled.section, scheduled.schedule, target)
+    if isinstance(outcome, Rejected):
+        raise VerificationError(outcome.reason)
 
 
-def verify_indices(addressed: Addressed, target: Target) -> None:
+def verify_indices(addressed: Addressed | AddressedMatmul, target: Target) -> None:
+    if isinstance(addressed, AddressedMatmul):
+        for team in addressed.teams:
+            verify_indices(team, target)
+        return
     loops = addressed.loops
-    sizes = {loops.size.var, *loops.definitions()} if loops.size else set()
-    _verify_values(addressed.section, sizes | {var for piece in PIECES for var in loops.of_piece(piece)})
+    given = {loops.size.var, *loops.definitions()} if loops.size else set()
+    if isinstance(loops, TileLoops):
+        given.update(*(start.variables for *_, start in loops.step_starts))
+    _verify_values(addressed.section, given | {var for piece in PIECES for var in loops.of_piece(piece)})
     members = sorted(value_id for vector in addressed.vectors for value_id, _ in vector.members)
     accesses = [value_id for value_id, _ in addressed.section.of_kind(Access)]
     _require(members == accesses, "not every access is in exactly one vector")

@@ -13,7 +13,7 @@ from typing import Any, Literal
 import jax
 
 from fusetrace.errors import SetupError
-from fusetrace.ir.target import Target, arch_number
+from fusetrace.ir.target import Target, arch_number, has_wgmma
 from fusetrace.runtime import driver
 
 Backend = Literal["cuda", "emulator"]
@@ -65,6 +65,16 @@ def target_for(backend: str) -> Target:
         min(targets, key=lambda target: arch_number(target.arch)),
         shared_bytes_per_block=min(target.shared_bytes_per_block for target in targets),
         cluster_size=min(target.cluster_size for target in targets),
+        warpgroup_products=len({target.arch for target in targets}) == 1,
+    )
+
+
+def runnable_on(backend: str, wanted: Target | None) -> Target:
+    """The target that the user has asked for, if any, without the instructions that these GPUs lack."""
+    if wanted is None:
+        return target_for(backend)
+    return (
+        wanted if not has_wgmma(wanted) or has_wgmma(target_for(backend)) else replace(wanted, warpgroup_products=False)
     )
 
 

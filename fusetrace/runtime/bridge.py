@@ -105,7 +105,9 @@ def _key(kernel: Kernel, backend: Backend) -> int:
     """
     checked = backend == "emulator" and backends.checking()
     configuration = (kernel.grid, kernel.block, kernel.cluster, kernel.shared_bytes, kernel.buffer_count, kernel.sizes)
-    digest = cache.digest((backend, checked, kernel.name, without_comment_lines(kernel.source), configuration))
+    digest = cache.digest(
+        (backend, checked, kernel.name, without_comment_lines(kernel.source), configuration, kernel.tensor_maps)
+    )
     return int(digest[:16], 16) >> 1
 
 

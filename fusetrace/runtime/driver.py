@@ -13,6 +13,7 @@ from fusetrace.errors import CompileError, KernelError, SetupError
 from fusetrace.ir.plan import Kernel
 from fusetrace.ir.target import KIB, Target
 from fusetrace.runtime import nvrtc
+from fusetrace.runtime.tensor_maps import TensorMaps
 
 EVENT_WITHOUT_TIMING = 2
 OLDEST_ARCH = 80
@@ -48,6 +49,7 @@ class CudaKernel:
         self.functions: dict[int, Any] = {}
         """By the address of a GPU's context."""
         self.ordinals: set[int] = set()
+        self.tensor_maps: TensorMaps | None = None
         self._bound: tuple[int, int, Any] = (0, 0, None)
         self.load_on(ordinals)
 
@@ -57,15 +59,19 @@ class CudaKernel:
             _require_matching_versions()
             for ordinal in set(ordinals) - self.ordinals:
                 self.functions[int(primary_context(ordinal))] = _load(self._kernel, ordinal)
+                if self._kernel.tensor_maps and not self.tensor_maps:
+                    with _loading_on(ordinal):
+                        self.tensor_maps = TensorMaps(self._api, self._kernel.tensor_maps)
                 self.ordinals.add(ordinal)
         except (CompileError, KernelError) as error:
             raise type(error)(f"kernel {self.name}: {error}") from None
 
     def launch(self, addresses: Sequence[int], stream: int) -> None:
         """Enqueue the kernel in the current context. All of this is legal while the stream is being captured."""
-        # The driver takes an array of pointers to parameters. Ours has one entry, kept behind the struct it points to.
-        parameters = array.array("q", [*addresses, *self.sizes, 0])
-        parameters[-1] = start = parameters.buffer_info()[0]
+        # The driver takes an array of pointers to parameters. Ours is kept behind the struct that is the first.
+        maps, _maps_memory = self.tensor_maps.at(addresses) if self.tensor_maps else (0, None)
+        parameters = array.array("q", [*addresses, *self.sizes, 0, maps])
+        parameters[-2] = start = parameters.buffer_info()[0]
         gpu_count, last_stream, enqueue = self._bound
         if stream != last_stream or not gpu_count == len(self.functions) == 1:
             enqueue = self._bind(stream)

@@ -41,6 +41,8 @@ class Resources:
     stack_bytes: int
     spill_store_bytes: int
     spill_load_bytes: int
+    remarks: tuple[str, ...] = ()
+    """Where ptxas has made `wgmma`s wait for each other, or has ignored a warpgroup's number of registers."""
 
 
 def compile(source: str, arch: str) -> bytes:
@@ -68,8 +70,9 @@ def resources(source: str, arch: str) -> dict[str, Resources]:
         log,
         flags=re.DOTALL,
     )
+    remarks = tuple(re.findall(r"\(C75\d\d\).*", log))
     return {
-        name: Resources(int(registers), int(stack), int(stores), int(loads))
+        name: Resources(int(registers), int(stack), int(stores), int(loads), remarks)
         for name, stack, stores, loads, registers in reports
     }
 
@@ -152,8 +155,10 @@ def _require_supported(arch: str) -> None:
 
 def _run(source: str, arch: str, *extra_options: str) -> tuple[bytes, bytes]:
     """The cubin and the log."""
-    _require_supported(arch)
-    options = [option.encode() for option in (f"--gpu-architecture={arch}", *_OPTIONS, *extra_options)]
+    _require_supported(arch.removesuffix("a"))
+    # A cubin is only ever loaded on its own architecture, so it may use the instructions that only Hopper has.
+    variant = "sm_90a" if arch == "sm_90" else arch
+    options = [option.encode() for option in (f"--gpu-architecture={variant}", *_OPTIONS, *extra_options)]
     if version() >= (12, 9):
         # NVRTC's own cache would double ours, start the driver, and leave the log empty on a hit.
         options.append(b"--no-cache")

@@ -5,14 +5,19 @@
 
 namespace {
 
+struct alignas(64) TensorMap { int64_t opaque[16]; };
+struct MapPlace { int64_t buffer, offset; };
+
 struct Call {
   uint64_t key;
   void* context;
   const char* name;
   void* function;
   struct { unsigned grid[3], block[3], shared_bytes; } configuration;
-  unsigned buffer_count, size_count;
+  unsigned buffer_count, size_count, map_count;
   const int64_t* sizes;
+  const int64_t* encoded_maps;
+  const MapPlace* map_places;
   const Call* next;  // in its bucket
 };
 
@@ -21,6 +26,7 @@ struct Links {
   int (*launch_kernel)(void* function, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned block_x,
                        unsigned block_y, unsigned block_z, unsigned shared_bytes, void* stream, void** parameters,
                        void** extra);
+  int (*replace_address)(TensorMap* map, int64_t address);
   XLA_FFI_Handler *in_python, *capturable_in_python;
   XLA_FFI_Error* (*report_failure)(XLA_FFI_CallFrame* frame, const char* name, int status);
 };
@@ -51,7 +57,12 @@ int enqueue(const Call& call, const XLA_FFI_CallFrame* frame, void* stream) {
   for (int64_t i = 0; i < frame->args.size; ++i) *word++ = address_of(frame->args.args[i]);
   for (int64_t i = 0; i < call.buffer_count - frame->args.size; ++i) *word++ = address_of(frame->rets.rets[i]);
   for (unsigned i = 0; i < call.size_count; ++i) *word++ = call.sizes[i];
-  void* parameters[] = {words};
+  TensorMap maps[call.map_count + 1];
+  for (unsigned i = 0; i < call.map_count; ++i) {
+    for (int j = 0; j < 16; ++j) maps[i].opaque[j] = call.encoded_maps[16 * i + j];
+    if (int status = links.replace_address(&maps[i], words[call.map_places[i].buffer] + call.map_places[i].offset)) return status;
+  }
+  void* parameters[] = {words, maps};
   const auto& [grid, block, shared_bytes] = call.configuration;
   return links.launch_kernel(call.function, grid[0], grid[1], grid[2], block[0], block[1], block[2], shared_bytes,
                              stream, parameters, nullptr);

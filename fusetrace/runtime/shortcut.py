@@ -29,7 +29,10 @@ class _Call(Structure):
         ("configuration", c_uint * 7),
         ("buffer_count", c_uint),
         ("size_count", c_uint),
+        ("map_count", c_uint),
         ("sizes", POINTER(c_int64)),
+        ("encoded_maps", c_char_p),
+        ("map_places", POINTER(c_int64)),
         ("next", c_void_p),
     )
 
@@ -37,7 +40,14 @@ class _Call(Structure):
 class _Links(Structure):
     _fields_ = tuple(
         (name, c_void_p)
-        for name in ("current_context", "launch_kernel", "in_python", "capturable_in_python", "report_failure")
+        for name in (
+            "current_context",
+            "launch_kernel",
+            "replace_address",
+            "in_python",
+            "capturable_in_python",
+            "report_failure",
+        )
     )
 
 
@@ -60,7 +70,14 @@ def in_front_of(in_python: Any, capturable_in_python: Any) -> tuple[Any, Any]:
         return in_python, capturable_in_python
     cuda = ctypes.CDLL("libcuda.so.1")  # The one that cuda-bindings has loaded.
     report_failure = ffi.callback(_report_failure, c_char_p, c_int)
-    functions = (cuda.cuCtxGetCurrent, cuda.cuLaunchKernel, in_python, capturable_in_python, report_failure)
+    functions = (
+        cuda.cuCtxGetCurrent,
+        cuda.cuLaunchKernel,
+        cuda.cuTensorMapReplaceAddress,
+        in_python,
+        capturable_in_python,
+        report_failure,
+    )
     library.fusetrace_link(ctypes.byref(_Links(*(ctypes.cast(function, c_void_p) for function in functions))))
     return library.fusetrace_handle, library.fusetrace_handle_capturable
 
@@ -70,6 +87,8 @@ def add(key: int, ordinal: int, kernel: driver.CudaKernel) -> None:
     if (library := _library()) is None:
         return
     context = int(driver.primary_context(ordinal))
+    maps = kernel.tensor_maps
+    places = [word for place in maps.places for word in place] if maps else []
     with _adding_lock:
         if (key, ordinal) not in _calls:
             call = _calls[key, ordinal] = _Call(
@@ -81,6 +100,9 @@ def add(key: int, ordinal: int, kernel: driver.CudaKernel) -> None:
                 buffer_count=kernel.buffer_count,
                 size_count=len(kernel.sizes),
                 sizes=(c_int64 * len(kernel.sizes))(*kernel.sizes),
+                map_count=len(places) // 2,
+                encoded_maps=maps.encoded if maps else None,
+                map_places=(c_int64 * len(places))(*places),
             )
             library.fusetrace_add(ctypes.byref(call))
 

@@ -10,7 +10,7 @@ import jax
 
 from fusetrace.ir.builder import Builder
 from fusetrace.ir.dtypes import DType
-from fusetrace.ir.nodes import Graph, Shape
+from fusetrace.ir.nodes import Graph, Matmul, Shape
 from fusetrace.tracer.avals import physical_dtype, physical_shape
 from fusetrace.tracer.describe import Describer
 from fusetrace.tracer.rebind import WrapBody
@@ -26,6 +26,7 @@ class Importer(Protocol):
     builder: Builder
     wrap_body: WrapBody | None
     platform: str
+    matmul: Matmul
     serials: Iterator[int]
     describer: Describer
 

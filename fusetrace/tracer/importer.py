@@ -10,13 +10,13 @@ from jax.extend.core import Literal
 from fusetrace.errors import CompileError
 from fusetrace.ir.builder import Builder
 from fusetrace.ir.dtypes import DType
-from fusetrace.ir.nodes import Call, Constant, Graph, Input, Map
+from fusetrace.ir.nodes import Call, Constant, Graph, Input, Map, Matmul
 from fusetrace.ir.pairs import is_complex
 from fusetrace.tracer import control_flow
 from fusetrace.tracer.avals import physical_dtype, physical_shape
 from fusetrace.tracer.complex import COMPLEX_RULES, graph_of_parts
 from fusetrace.tracer.constants import import_constant
-from fusetrace.tracer.contractions import import_contraction
+from fusetrace.tracer.contractions import import_contraction, import_convolution
 from fusetrace.tracer.describe import Describer
 from fusetrace.tracer.equation import Equation, Inexpressible, Rule
 from fusetrace.tracer.lowerings import inline_lowering, is_defined_by_a_library
@@ -26,12 +26,21 @@ from fusetrace.tracer.rules import ARRAY_RULES, TRANSPARENT_RULES
 from fusetrace.tracer.sources import SourceFinder
 from fusetrace.tracer.top_k import top_k
 
-_SHARED_WITH_XLA: dict[str, Rule] = {"dot_general": import_contraction, "top_k": top_k}
+_SHARED_WITH_XLA: dict[str, Rule] = {
+    "dot_general": import_contraction,
+    "conv_general_dilated": import_convolution,
+    "top_k": top_k,
+}
 """Library calls of which our kernels may do all or a part."""
 
 
 def import_jaxpr(
-    jaxpr: Any, *, wrap_body: WrapBody | None = None, platform: str = "cpu", for_sharding: bool = False
+    jaxpr: Any,
+    *,
+    wrap_body: WrapBody | None = None,
+    platform: str = "cpu",
+    for_sharding: bool = False,
+    matmul: Matmul = "auto",
 ) -> Graph:
     """The graph of a jaxpr that has no consts. Its inputs and outputs are the jaxpr's, in order.
 
@@ -41,7 +50,7 @@ def import_jaxpr(
     """
     if jaxpr.constvars:
         raise ValueError("import_jaxpr needs a jaxpr without consts: make them leading inputs")
-    importer = _JaxprImporter(wrap_body, platform, for_sharding)
+    importer = _JaxprImporter(wrap_body, platform, for_sharding, matmul)
     inputs = [importer.builder.input(physical_shape(var.aval), physical_dtype(var.aval)) for var in jaxpr.invars]
     return importer.builder.graph(importer.inline(jaxpr, inputs))
 
@@ -49,9 +58,12 @@ def import_jaxpr(
 class _JaxprImporter:
     """The state of one import."""
 
-    def __init__(self, wrap_body: WrapBody | None, platform: str = "cpu", for_sharding: bool = False) -> None:
+    def __init__(
+        self, wrap_body: WrapBody | None, platform: str = "cpu", for_sharding: bool = False, matmul: Matmul = "auto"
+    ) -> None:
         self.builder = Builder()
         self.wrap_body, self.platform, self.for_sharding = wrap_body, platform, for_sharding
+        self.matmul: Matmul = matmul
         self.serials: Iterator[int] = count()
         self.describer = Describer()
         self._sources = SourceFinder()

@@ -5,7 +5,7 @@
 template <int N, int Sizes> struct Buffers { void* at[N]; long long sizes[Sizes]; };
 template <int N> struct Buffers<N, 0> { void* at[N]; };
 
-extern __shared__ __align__(16) unsigned char smem[];
+extern __shared__ __align__(1024) unsigned char smem[];
 
 // Every lane of the warp takes part in a shuffle.
 template <class T> DEVICE T shuffle_xor(T value, int lane_mask) { return __shfl_xor_sync(~0u, value, lane_mask); }

@@ -50,6 +50,19 @@ DEVICE float fast_tanh(float x) {
   return fabsf(x) < 0.4375f ? near : copysignf(far, x);
 }
 
+// To 10 bits of mantissa. Ties go to even, as they do in Hopper's copy engine, but before Hopper away from zero.
+DEVICE float round_to_tf32(float x) {
+  unsigned bits = __float_as_uint(x);
+#if __CUDA_ARCH__ >= 900
+  asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(bits) : "f"(x));
+#elif defined(__CUDA_ARCH__)
+  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(x));
+#else
+  bits = fusetrace::tf32_bits(bits);
+#endif
+  return __uint_as_float(bits);
+}
+
 // The signed power of two that brings a divisor into [0.5, 1), as far as a normal float can; +-1 for 0, inf and NaN.
 DEVICE float divisor_scale(float divisor) {
   const int exponent = __float_as_uint(divisor) >> 23 & 0xff;

@@ -61,7 +61,7 @@ def compile_jaxpr(jaxpr: Jaxpr, options: Options, target: Target, platform: str 
 
 def plan_for(jaxpr: Jaxpr, options: Options, target: Target, platform: str | None = None) -> Plan:
     """The plan of `compile_jaxpr`, from the disk cache if no option can change or check what the passes do."""
-    if checking() or options != Options(options.backend, options.fallback, options.target):
+    if checking() or options != Options(options.backend, options.fallback, options.target, matmul=options.matmul):
         return plan_of(compile_jaxpr(jaxpr, options, target, platform))
     graph = _remembered_graph(jaxpr, options, platform or _usual_platform(options))
     plan = plans.fetch(graph, target, lambda: plan_of(compile_jaxpr(jaxpr, options, target, platform)))
@@ -146,6 +146,7 @@ def trace_graph(jaxpr: Jaxpr, options: Options, platform: str | None = None, *, 
         wrap_body=functools.partial(wrap_body, options=options),
         platform=platform or _usual_platform(options),
         for_sharding=for_sharding,
+        matmul=options.matmul,
     )
 
 

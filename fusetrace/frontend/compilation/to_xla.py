@@ -24,7 +24,7 @@ from fusetrace.frontend.recursion import deeper_stack
 from fusetrace.frontend.sharding.partition import Placement
 from fusetrace.frontend.sharding.regions import run_sharded
 from fusetrace.ir.pairs import complex_positions
-from fusetrace.runtime.backends import backend_on, devices_in, resolve_backend, target_for, unsupported_gpu
+from fusetrace.runtime.backends import backend_on, devices_in, resolve_backend, runnable_on, unsupported_gpu
 from fusetrace.tracer.avals import as_physical
 
 
@@ -44,7 +44,7 @@ def lower_call(ctx: mlir.LoweringRuleContext, *args: Any, call_jaxpr: Jaxpr, opt
     backend = _backend_for(platform, options)
     if backend == "cuda" and devices:
         backend = backend_on(devices)
-    target = options.target or target_for(backend)
+    target = runnable_on(backend, options.target)
 
     def run(*operands: Any) -> Sequence[Any]:
         with failures_as_compile_errors(call_jaxpr, options, target):

@@ -7,11 +7,12 @@ change what the ops inside it mean. It only has a thread run all of them on one 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from fusetrace.ir.index import ZERO, Guard, Index, Var
-from fusetrace.ir.kernel.values import Digit, Value
+from fusetrace.ir.kernel.values import Digit, Ring, Value
 from fusetrace.ir.nodes import Graph, Source
+from fusetrace.ir.tensor_cores import TensorMap
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,6 +53,11 @@ class ConstantOp(KernelOp):
     """A scalar with this bit pattern. If the result is a reducer's state, it is that reducer's identity."""
 
     bits: int = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class UnsetOp(ConstantOp):
+    """Sums that their first `DotOp` overwrites, so that nothing need be put in their registers."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -164,6 +170,51 @@ class CopyOp(KernelOp):
     """
 
 
+@dataclass(frozen=True, kw_only=True)
+class AsyncCopyOp(IndexedOp):
+    """Starts to copy 16 bytes from `index` in `operands[1]` to `address` in the tile `operands[0]`.
+
+    Where a guard fails, they are zeros. The team that acquires the tile next waits for them.
+    """
+
+    address: Index
+
+
+@dataclass(frozen=True, kw_only=True)
+class BoxCopyOp(IndexedOp):
+    """Where the guards hold, has the copy engine put a box of `operands[1]` at `index` in the tile `operands[0]`."""
+
+    tensor_map: TensorMap
+    coordinates: tuple[Index, ...]
+
+
+# Matrix products
+
+
+@dataclass(frozen=True, kw_only=True)
+class DotOp(IndexedOp):
+    """Adds the product of the tiles `operands[1]` and `operands[2]` to the sums `operands[0]`.
+
+    Where a guard fails, it overwrites the sums. A thread's digits in their layout are the strips of rows, the groups
+    of 8 columns, two rows that are 8 apart, and two neighbouring columns.
+    """
+
+    row: Index
+    column: Index
+    """Where in the tiles the lines of this thread's warp, or warpgroup, start."""
+    depth: int
+    """How many of the tiles' terms it takes."""
+    warpgroup_columns: int = 0
+    """If not 0, it runs in the background, as `wgmma`s of this width. Otherwise each warp runs `mma.sync`s."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class AwaitOp(KernelOp):
+    """Waits until all but the last `pending` of the `DotOp`s in the background are done. Any result is its operand."""
+
+    pending: int = 0
+
+
 # Reductions and scans
 
 
@@ -251,10 +302,71 @@ class LoopOp(RegionOp):
     nexts: tuple[Value, ...] = ()
     depth: int = 1
     """How many trips' loads may be under way at once. The `prefetch` pass arranges that, and leaves it at 1."""
+    slot_trips: int = 0
+    """Each run of this many trips uses the next slot of its rings. With 0, all trips use the same one."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class TileLoopOp(LoopOp):
+    """A persistent block's loop: the grid's blocks take the points of `counts` in turns."""
+
+    counts: tuple[tuple[Digit, Index], ...]
+    """From the outermost, each digit with its extent, which may depend on the launch's size."""
+    band: int = 1
+    """If over 1, the last digit but one runs fastest, within runs of this length."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class TeamOp(RegionOp):
+    """The warps from thread `first` on run its body, while those of other teams run theirs. This is warp specialisation.
+
+    Its digit is the thread's number in the team.
+    """
+
+    name: str
+    first: int
+    digits: tuple[Digit, ...]
+    """Those that this number is cut into."""
+    registers: int = 0
+    """For each thread, if not as many as the launch gives."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class RingOp(IndexedOp):
+    """Where the guards hold."""
+
+    ring: Ring
+    fills: bool
+    """The team writes the ring's arrays. Otherwise it reads them."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class AcquireOp(RingOp):
+    """Waits for the next slot, until the other side has released it."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReleaseOp(RingOp):
+    """Hands the oldest slot that the team holds to the other side."""
+
+    by: Literal["warp", "thread", "copies"] = "warp"
+    """Who says so: one lane for its warp, each thread, or each thread's `AsyncCopyOp`s once they are done."""
+    fences: bool = False
+    """The team's stores must first be made visible to `DotOp`s in the background."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class OpenRingOp(KernelOp):
+    """Sets up a ring's barriers, which are its operand, for so many releases from each side."""
+
+    ring: Ring
+    fillers: int
+    drainers: int
 
 
 class Scope(Enum):
     BLOCK = "block"
+    """Inside a `TeamOp`, it is only the team."""
     CLUSTER = "cluster"
     CLUSTER_ARRIVE = "cluster arrive"
     CLUSTER_WAIT = "cluster wait"
@@ -276,6 +388,10 @@ class FenceOp(KernelOp):
     """
 
 
+def written_array(op: KernelOp) -> Value | None:
+    return op.operands[0] if isinstance(op, StoreOp | AsyncCopyOp | BoxCopyOp) else None
+
+
 def unrolled(digits: Sequence[Digit], body: Iterable[KernelOp]) -> list[KernelOp]:
     """The body for each point of these digits, the first outermost."""
     ops = list(body)
@@ -295,6 +411,6 @@ def walk(ops: Iterable[KernelOp]) -> Iterator[KernelOp]:
 def with_bodies(
     ops: Iterable[KernelOp], change: Callable[[Sequence[KernelOp]], Iterable[KernelOp]]
 ) -> tuple[KernelOp, ...]:
-    """The ops with `change` applied to them, and before that to the body of each serial loop among them."""
-    inner = [replace(op, body=with_bodies(op.body, change)) if isinstance(op, LoopOp) else op for op in ops]
+    """The ops with `change` applied to them, and before that to the body of each serial loop and team among them."""
+    inner = [replace(op, body=with_bodies(op.body, change)) if isinstance(op, LoopOp | TeamOp) else op for op in ops]
     return tuple(change(inner))

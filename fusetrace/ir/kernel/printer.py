@@ -22,12 +22,17 @@ def format_ops(body: Iterable[ops.KernelOp], indent: str = "") -> Iterator[tuple
 def typed(value: Value) -> str:
     element = value.element if isinstance(value.element, DType) else f"state<{value.element.name}>"
     space = "" if value.space is Space.REGISTERS else f" in {value.space.value}"
-    return f"{value}: {'packed ' * value.is_packed}{element}[{value.layout}]{space}"
+    ring = f", in {value.ring.slots} slots" if value.ring else ""
+    return (
+        f"{value}: {'packed ' * value.is_packed}{'swizzled ' * bool(value.tile)}{element}[{value.layout}]{space}{ring}"
+    )
 
 
 def _expression(op: ops.KernelOp) -> str:
     operands = _listed(op.operands)
     match op:
+        case ops.UnsetOp():
+            return "unset"
         case ops.ConstantOp():
             return (
                 f"constant {op.result.element.from_bits(op.bits)!s}"
@@ -56,6 +61,26 @@ def _expression(op: ops.KernelOp) -> str:
             return _store(op)
         case ops.CopyOp():
             return f"copy {op.operands[-1]}" + f" into {op.operands[0]}" * (not op.results)
+        case ops.AsyncCopyOp():
+            return f"start copy {op.operands[1]}[{op.index}] into {op.operands[0]}[{op.address}]"
+        case ops.BoxCopyOp():
+            return f"start copy box {op.operands[1]}({_listed(op.coordinates)}) into {op.operands[0]}[{op.index}]"
+        case ops.DotOp():
+            sums, left, right = op.operands
+            return f"{'start ' * bool(op.warpgroup_columns)}dot {left}[{op.row}:], {right}[{op.column}:] onto {sums}"
+        case ops.AwaitOp():
+            return f"await {operands or f'all but {op.pending}'}"
+        case ops.RingOp():
+            state = "empty" if op.fills == isinstance(op, ops.AcquireOp) else "full"
+            return f"{'acquire' if isinstance(op, ops.AcquireOp) else 'release'} {state} {op.ring.name}"
+        case ops.OpenRingOp():
+            return f"open {op.ring.name} for {op.fillers} fillers and {op.drainers} drainers"
+        case ops.TeamOp():
+            registers = f", with {op.registers} registers" * bool(op.registers)
+            return f"team {op.name} of {op.digit} from {op.first}{registers}"
+        case ops.TileLoopOp():
+            counts = _listed(f"{digit.var}<{count}" for digit, count in op.counts) or "one"
+            return f"tiles {counts}" + f" in bands of {op.band}" * (op.band > 1)
         case ops.FoldOp():
             return _fold(op)
         case ops.AbsorbOp():

@@ -5,11 +5,12 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from fusetrace.ir.caching import HashedOnce, computed_once
-from fusetrace.ir.dtypes import DType
+from fusetrace.ir.dtypes import U64, DType
 from fusetrace.ir.index import Index, Var
-from fusetrace.ir.kernel.ops import KernelOp, LoopOp, walk
+from fusetrace.ir.kernel.ops import BoxCopyOp, KernelOp, LoopOp, walk
 from fusetrace.ir.kernel.printer import format_ops, typed
-from fusetrace.ir.kernel.values import Digit, Level, Value
+from fusetrace.ir.kernel.values import Digit, Level, Ring, Space, Value, flat_layout
+from fusetrace.ir.tensor_cores import TensorMap
 
 
 @dataclass(frozen=True)
@@ -62,7 +63,11 @@ class Routine(HashedOnce):
 
     @property
     def shared_bytes(self) -> int:
-        return max((offset + aligned(value.nbytes) for value, offset in self.allocations), default=0)
+        return max((offset + allocated_bytes(value) for value, offset in self.allocations), default=0)
+
+    @computed_once
+    def tensor_maps(self) -> tuple[TensorMap, ...]:
+        return tuple(dict.fromkeys(op.tensor_map for op in walk(self.body) if isinstance(op, BoxCopyOp)))
 
     def header(self) -> Iterator[str]:
         arrays = (*(value for _, value in self.inputs), *self.outputs)
@@ -78,6 +83,15 @@ class Routine(HashedOnce):
 def aligned(nbytes: int) -> int:
     """Rounded up to a whole number of the widest accesses."""
     return -(-nbytes // 16) * 16
+
+
+def allocated_bytes(value: Value) -> int:
+    return aligned(value.nbytes) * (value.ring.slots if value.ring else 1)
+
+
+def barriers_of(ring: Ring) -> Value:
+    """Each slot has two: one says that it is full, and one that it is empty."""
+    return Value(f"{ring.name}_barriers", U64, flat_layout(2 * ring.slots), Space.SHARED)
 
 
 class Names:

@@ -9,6 +9,7 @@ from fusetrace.ir.caching import computed_once
 from fusetrace.ir.dtypes import DType
 from fusetrace.ir.index import Index, Var, flatten, of
 from fusetrace.ir.nodes import Reducer
+from fusetrace.ir.tensor_cores import OperandTile
 
 
 class Level(Enum):
@@ -93,6 +94,14 @@ class Space(Enum):
 
 
 @dataclass(frozen=True)
+class Ring:
+    """Copies of some shared arrays, which some teams fill in turn and another drains in the same order."""
+
+    name: str
+    slots: int
+
+
+@dataclass(frozen=True)
 class Value:
     """One op defines a value in registers, and it never changes. A value in memory is written by stores."""
 
@@ -104,6 +113,10 @@ class Value:
     space: Space = Space.REGISTERS
     is_packed: bool = False
     """In registers, its elements lie as they do in memory, so that two bfloat16s share a word."""
+    ring: Ring | None = None
+    """In shared memory, it has a copy in each slot of this. An op means the one that its team last acquired."""
+    tile: OperandTile | None = None
+    """In shared memory, it is an operand of tensor cores, and its addresses are swizzled."""
 
     def __hash__(self) -> int:
         return hash(self.name)
@@ -129,7 +142,7 @@ class Value:
 
     @property
     def nbytes(self) -> int:
-        """What it takes in one block's memory. A thread's own elements take whole words."""
+        """What one copy of it takes in a block's memory. A thread's own elements take whole words."""
         bits = self.element.bits if isinstance(self.element, DType) else 32 * self.element.words
         if not self.is_per_thread:
             return -(-volume(self.layout.digits) * bits // 8)

@@ -35,10 +35,13 @@ class _Verifier:
         for op in body:
             if problem := next(iter(self._problems(op, visible, around)), None):
                 raise VerificationError(f"{problem}, in `{next(format_ops([op]))[0]}`")
-            if isinstance(op, ops.LoopOp):
+            if isinstance(op, ops.TeamOp):
+                self.region(op.body, visible.new_child(), (*around, op.digit, *op.digits))
+            elif isinstance(op, ops.LoopOp):
                 inner = visible.new_child()
                 self._define(op.carries, inner)
-                self.region(op.body, inner, (*around, op.digit))
+                tiles = [digit for digit, _ in op.counts] if isinstance(op, ops.TileLoopOp) else []
+                self.region(op.body, inner, (*around, op.digit, *tiles))
                 if missing := [str(each) for each in op.nexts if inner.get(each.name) != each]:
                     raise VerificationError(f"a loop carries on {', '.join(missing)}, which it does not define")
             elif isinstance(op, ops.UnrolledOp):
@@ -69,9 +72,11 @@ class _Verifier:
         known = self._given | {digit.var for digit in around} | _bound_by(op)
         for index in _indices(op):
             yield from (f"nothing defines {var}" for var in index.variables - known)
-        if isinstance(op, ops.BarrierOp | ops.LoopOp) and any(digit.is_in_thread for digit in around):
+        if isinstance(op, ops.BarrierOp | ops.LoopOp | ops.RingOp | ops.DotOp) and any(
+            digit.is_in_thread for digit in around
+        ):
             yield "only straight-line work may be unrolled"
-        if isinstance(op, ops.StoreOp) and op.operands[0] in self._read_only:
+        if ops.written_array(op) in self._read_only:
             yield f"{op.operands[0]} is an input"
         yield from _layout_problems(op, around)
         yield from _type_problems(op)
@@ -97,6 +102,12 @@ def _indices(op: ops.KernelOp) -> list[Index]:
         guards += (*op.partial.is_whole, *op.partial.exists) if op.partial else ()
     elif isinstance(op, ops.InsertOp):
         indices += op.offsets
+    elif isinstance(op, ops.BoxCopyOp):
+        indices += op.coordinates
+    elif isinstance(op, ops.AsyncCopyOp):
+        indices.append(op.address)
+    elif isinstance(op, ops.DotOp):
+        indices += [op.row, op.column]
     return indices + [guard.index for guard in guards]
 
 
@@ -133,6 +144,15 @@ def _type_problems(op: ops.KernelOp) -> Iterable[str]:
                 yield f"{op.op} gives another type"
         case ops.LoadOp() | ops.StoreOp():
             yield from _access_problems(op)
+        case ops.AsyncCopyOp() | ops.BoxCopyOp():
+            if not op.operands[0].tile or op.operands[1].space is not Space.GLOBAL or elements[0] != elements[1]:
+                yield "it must fill a tile from a global array of the same type"
+        case ops.DotOp():
+            sums, left, right = op.operands
+            if not left.tile or not right.tile or not op.depth <= left.tile.depth == right.tile.depth:
+                yield "it takes two tiles of one depth"
+            if (sums.element, len(op.result.layout.in_thread)) != (op.result.element, 4):
+                yield "its sums do not have the layout of tensor cores"
         case ops.AccumulateOp():
             reducer = op.result.reducer
             scalars = [identity.dtype for identity in reducer.identities] * (1 + op.is_dot)
@@ -143,7 +163,7 @@ def _type_problems(op: ops.KernelOp) -> Iterable[str]:
                 each.element != elements[0] for each in (*op.operands, *op.results)
             ):
                 yield "its operands and results must be states of one reducer"
-        case ops.PackOp() | ops.InsertOp() | ops.CopyOp():
+        case ops.PackOp() | ops.InsertOp() | ops.CopyOp() | ops.AwaitOp():
             if any(each.element != elements[0] for each in (*op.operands, *op.results)):
                 yield "it changes the type of the elements"
         case ops.LoopOp():

@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 from fusetrace.ir.index import Guard, Index, Var, flatten, of, open_guards, variable
 from fusetrace.ir.nodes import (
     Concat,
+    Contract,
     Fold,
     Gather,
     Graph,
@@ -20,15 +21,25 @@ from fusetrace.ir.nodes import (
     Node,
     Pad,
     Partial,
+    PartialContract,
     Scan,
     Scatter,
     Shape,
     Unwritten,
     View,
+    loop_extents,
 )
 from fusetrace.ir.program import Rejected
 from fusetrace.passes.domain.axes import Axes, Coordinates
-from fusetrace.passes.domain.reads import around, at_point, branches, composed, is_too_long_to_compose, unrolled_points
+from fusetrace.passes.domain.reads import (
+    around,
+    at_point,
+    branches,
+    composed,
+    factor_coordinates,
+    is_too_long_to_compose,
+    unrolled_points,
+)
 from fusetrace.passes.simplify.shapes import varying_axes
 
 _SHORT_AXIS = 5
@@ -57,7 +68,7 @@ class Alignment:
     unrolled: frozenset[Var]
     outputs: tuple[Nest, ...]
     reductions: Mapping[int, Nest]
-    """By node id; the coordinates are those of the reduced axes."""
+    """By node id; the coordinates are those of the reduced or summed axes."""
 
 
 def written_part(graph: Graph, output: Concat) -> tuple[int, int] | None:
@@ -80,7 +91,7 @@ def loop_shape(graph: Graph, output: Node) -> Shape:
 
 def _is_product(graph: Graph, fold: Node) -> bool:
     term = graph[fold.operands[0]]
-    return isinstance(term, Map) and term.op == "product"
+    return isinstance(fold, Fold) and isinstance(term, Map) and term.op == "product"
 
 
 def align(body: Graph) -> Alignment | Rejected:
@@ -103,7 +114,7 @@ class _Aligner:
             node_id: firsts.setdefault(node.family, node_id)
             for node_id, node in enumerate(body.nodes)
             if isinstance(node, Fold)
-        }
+        } | {node_id: node_id for node_id, node in enumerate(body.nodes) if isinstance(node, Contract)}
 
     def run(self) -> Alignment | Rejected:
         for output in self.body.outputs:
@@ -135,7 +146,7 @@ class _Aligner:
 
     def _unroll_short_transposed_axes(self) -> None:
         """An axis such as an image's colours, innermost in one large array but not in all, goes within the thread."""
-        if any(isinstance(node, Fold | Scatter) for node in self.body.nodes):
+        if any(isinstance(node, Fold | Scatter | Contract) for node in self.body.nodes):
             return
         outputs = (loop_shape(self.body, self.body[output]) for output in self.body.outputs)
         accesses = [*zip(outputs, self.loops, strict=True), *self.loads]
@@ -210,6 +221,18 @@ class _Aligner:
                     self.wanted[operand].append(at)
             case Fold():
                 self._pull_reduction(node_id, node, at)
+            case Contract():
+                self._pull_contraction(node_id, node, at)
+
+    def _pull_contraction(self, node_id: int, node: Contract, at: Coordinates) -> None:
+        if node_id not in self.reduction_scopes:
+            extents = loop_extents(node, [self.body[operand] for operand in node.operands])
+            self.reduction_scopes[node_id] = self._new_scope(extents[len(at) - isinstance(node, PartialContract) :])
+        scope = self.reduction_scopes[node_id]
+        self.axes.enter(scope, at)
+        self.axes.products.add(scope)
+        for operand, inside in factor_coordinates(node, at, self.loops[scope]):
+            self.wanted[operand].append(inside)
 
     def _pull_branches(self, node: Pad | Concat, at: Coordinates) -> None:
         self.axes.unroll_for([guard for guards, _, _ in branches(self.body, node, at) for guard in guards])

@@ -28,6 +28,8 @@ class Axes:
         """The axes that still exist, with the scopes that loop over each."""
         self.unrolled: set[Var] = set()
         """Small axes that get no loop: their work is written out for each point."""
+        self.products: set[int] = set()
+        """The scopes of contractions. Tensor cores need their axes whole, so those are not unrolled any more."""
         self.limits: list[tuple[Guard, set[int]]] = []
         """Guards that keep scopes within their own extent, where they borrow longer axes."""
         self._replaced: dict[Var, Index] = {}
@@ -160,18 +162,21 @@ class Axes:
         for guard in self._open(guards):
             deciding = guard.index.variables
             fits = _volume(deciding) <= _MOST_UNROLLED and _volume(self.unrolled | deciding) <= _MOST_UNROLLED_POINTS
-            if fits and deciding <= self.scopes.keys():
+            if fits and all(map(self._may_unroll, deciding)):
                 self.unrolled |= deciding
 
     def unroll(self, coordinates: Coordinates, most_terms: int = _MOST_TERMS) -> None:
         """Unroll the axes of these coordinates, unless too many points are unrolled already."""
         axes = {var for index in coordinates for var in self.resolve(index).variables if var in self.scopes}
-        if _volume(self.unrolled | axes) <= most_terms:
+        if _volume(self.unrolled | axes) <= most_terms and all(map(self._may_unroll, axes)):
             self.unrolled |= axes
 
     def unroll_if_short(self, var: Var) -> None:
-        if var in self.scopes and _volume(self.unrolled | {var}) <= _LONGEST_SHORT:
+        if self._may_unroll(var) and _volume(self.unrolled | {var}) <= _LONGEST_SHORT:
             self.unrolled.add(var)
+
+    def _may_unroll(self, var: Var) -> bool:
+        return var in self.scopes and self.products.isdisjoint(self.scopes[var])
 
     def _open(self, guards: Sequence[Guard]) -> list[Guard]:
         resolved = (Guard(self.straighten(guard.index), guard.start, guard.stop) for guard in guards)

@@ -4,11 +4,12 @@ from collections.abc import Generator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from fusetrace.ir.dtypes import BOOL, I32, I64, DType
-from fusetrace.ir.index import Guard, Index, Var, flatten, of, open_guards
+from fusetrace.ir.dtypes import BOOL, F32, I32, I64, DType
+from fusetrace.ir.index import ZERO, Guard, Index, Var, flatten, of, open_guards
 from fusetrace.ir.nodes import (
     Concat,
     Constant,
+    Contract,
     Fold,
     Gather,
     Graph,
@@ -17,6 +18,7 @@ from fusetrace.ir.nodes import (
     Map,
     Pad,
     Partial,
+    PartialContract,
     Reduce,
     Reducer,
     Scan,
@@ -30,6 +32,7 @@ from fusetrace.ir.program import Rejected
 from fusetrace.ir.section import (
     Buffer,
     Coordinate,
+    DotValue,
     Indexed,
     Inside,
     Literal,
@@ -44,9 +47,17 @@ from fusetrace.ir.section import (
     StoreParts,
     Value,
 )
+from fusetrace.ir.tensor_cores import operand_formats
 from fusetrace.passes.domain.align import Alignment, Nest, loop_shape, written_part
 from fusetrace.passes.domain.axes import Coordinates
-from fusetrace.passes.domain.reads import around, branches, composed, is_too_long_to_compose, unrolled_points
+from fusetrace.passes.domain.reads import (
+    around,
+    branches,
+    composed,
+    factor_coordinates,
+    is_too_long_to_compose,
+    unrolled_points,
+)
 
 _MOST_VALUES = 4000
 
@@ -164,6 +175,8 @@ class _Expander:
                 return (yield from self._prefix(node, at))
             case Fold():
                 return (yield from self._total(node, self.alignment.reductions.get(node_id), at))
+            case Contract():
+                return (yield from self._dot(node, self.alignment.reductions.get(node_id), at))
         raise _DoesNotFit(f"a kernel cannot compute a {type(node).__name__}")
 
     def _positions(self, operands: Sequence[int], limits: Sequence[int], at: Coordinates) -> _Steps:
@@ -218,6 +231,30 @@ class _Expander:
                 source=node.source,
             )
         )  # fmt: skip
+
+    def _dot(self, node: Contract, loop: Nest | None, at: Coordinates) -> _Steps:
+        left, right = (self.body[operand].dtype for operand in node.operands)
+        if not (formats := operand_formats(left, right, node.dtype, node.precision)):
+            raise _DoesNotFit(f"tensor cores do not multiply {left.name} by {right.name} at this precision")
+        if loop is None:
+            raise _DoesNotFit("a product is read only through padding")
+        axes = tuple(var for index in loop.at for var, _ in index.terms if isinstance(var, Var))
+        is_whole = all(index.is_linear and index.low == 0 for index in loop.at) and set(axes) <= set(
+            self.alignment.axes
+        )
+        if not axes or not is_whole or any(guard.index.variables & set(axes) for guard in loop.guards):
+            raise _DoesNotFit("a product's summed axis would have to serve another loop")
+        self._require_apart(at, axes)
+        factors = []
+        for operand, inside in factor_coordinates(node, at, loop.at):
+            factors.append((yield operand, inside))
+        dtype, part = F32 if node.dtype.is_float else I32, at[0] if isinstance(node, PartialContract) else ZERO
+        total = self._add(
+            DotValue(dtype=dtype, operands=tuple(factors), axes=axes, formats=formats, index=part, source=node.source)
+        )
+        if node.dtype == dtype:
+            return total
+        return self._add(MapValue(dtype=node.dtype, operands=(total,), op="convert", source=node.source))
 
     def _prefix(self, node: Scan, at: Coordinates) -> _Steps:
         (axis,) = node.axes

@@ -5,17 +5,28 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from fusetrace.ir.index import ZERO, Index, Var, of
-from fusetrace.ir.section import Access, FoldValue, Indexed, ReduceValue, ScanValue, Section, Store, Value, substituted
+from fusetrace.ir.section import (
+    Access,
+    DotValue,
+    FoldValue,
+    Indexed,
+    ReduceValue,
+    ScanValue,
+    Section,
+    Store,
+    Value,
+    substituted,
+)
 
 
 def merge_axes(section: Section) -> Section:
     """Afterwards the axes are named a0, a1, ... from the outermost, and no two neighbours can be merged."""
     indices = {index for _, value in section.of_kind(Indexed) for index in _indices(value)}
-    loops = {value.axes for value in section.values if isinstance(value, Store | FoldValue)}
-    scans = {scan.axes for _, scan in section.of_kind(ScanValue)}
+    loops = {value.axes for value in section.values if isinstance(value, Store | FoldValue | DotValue)}
+    ordered = {value.axes for value in section.values if isinstance(value, ScanValue | DotValue)}
     runs: list[list[Var]] = []
     for axis in _memory_order(section):
-        if runs and _can_merge(runs[-1][-1], axis, indices, loops, scans):
+        if runs and _can_merge(runs[-1][-1], axis, indices, loops, ordered):
             runs[-1].append(axis)
         else:
             runs.append([axis])
@@ -27,7 +38,7 @@ def merge_axes(section: Section) -> Section:
     def renamed(value: Value) -> Value:
         if isinstance(value, Indexed):
             value = substituted(value, values)
-        if isinstance(value, Store | FoldValue):
+        if isinstance(value, Store | FoldValue | DotValue):
             axes = [merged[axis] for axis in value.axes if axis in merged]
             if isinstance(value, Store | ReduceValue):
                 axes.sort(key=list(merged.values()).index)
@@ -49,33 +60,33 @@ def _memory_order(section: Section) -> list[Var]:
         return span, isinstance(access, Store), access.dtype.bits
 
     largest = max((access for _, access in section.of_kind(Access)), key=rank)
-    return sorted(section.axes, key=lambda axis: -(_reach(largest.index, axis) or math.inf))
+    return sorted(section.axes, key=lambda axis: -(reach_of(largest.index, axis) or math.inf))
 
 
-def _reach(index: Index, axis: Var) -> float:
+def reach_of(index: Index, axis: Var) -> float:
     """Roughly how far one step of the axis moves the index; 0 if it does not."""
     reaches: list[float] = []
     for atom, factor in index.terms:
         if isinstance(atom, Var):
             reaches.append(abs(factor) * (atom == axis))
         else:
-            inner = _reach(atom.operand, axis)
+            inner = reach_of(atom.operand, axis)
             reaches.append(abs(factor) * inner if inner < atom.divisor else abs(factor) * inner / atom.divisor)
     return min(filter(None, reaches), default=0)
 
 
 def _can_merge(
-    outer: Var, inner: Var, indices: Iterable[Index], loops: Iterable[Sequence[Var]], scans: Iterable[Sequence[Var]]
+    outer: Var, inner: Var, indices: Iterable[Index], loops: Iterable[Sequence[Var]], ordered: Iterable[Sequence[Var]]
 ) -> bool:
     return (
         all((outer in axes) == (inner in axes) for axes in loops)
-        and all(axes.index(outer) + 1 == axes.index(inner) for axes in scans if outer in axes)
-        and all(_steps_together(index, outer, inner) for index in indices)
+        and all(axes.index(outer) + 1 == axes.index(inner) for axes in ordered if outer in axes)
+        and all(steps_together(index, outer, inner) for index in indices)
     )
 
 
-def _steps_together(index: Index, outer: Var, inner: Var) -> bool:
+def steps_together(index: Index, outer: Var, inner: Var) -> bool:
     factors = dict(index.terms)
     return factors.get(outer, 0) == factors.get(inner, 0) * inner.extent and all(
-        _steps_together(atom.operand, outer, inner) for atom in factors if not isinstance(atom, Var)
+        steps_together(atom.operand, outer, inner) for atom in factors if not isinstance(atom, Var)
     )

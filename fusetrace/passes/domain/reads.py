@@ -5,7 +5,19 @@ import itertools
 from collections.abc import Collection, Iterator, Sequence
 
 from fusetrace.ir.index import Guard, Index, Var, constant
-from fusetrace.ir.nodes import Concat, Gather, Graph, Pad, Scatter, Shape, View, axis_vars, position_var
+from fusetrace.ir.nodes import (
+    Concat,
+    Contract,
+    Gather,
+    Graph,
+    Pad,
+    PartialContract,
+    Scatter,
+    Shape,
+    View,
+    axis_vars,
+    position_var,
+)
 from fusetrace.passes.domain.axes import Coordinates
 
 _LONGEST_COMPOSED = 24
@@ -75,3 +87,9 @@ def around(kept: Coordinates, folded: Coordinates, axes: Sequence[int]) -> Coord
     """The coordinates of a reduction's operand."""
     inner, outer = iter(folded), iter(kept)
     return tuple(next(inner if axis in axes else outer) for axis in range(len(kept) + len(folded)))
+
+
+def factor_coordinates(node: Contract, at: Coordinates, summed: Coordinates) -> list[tuple[int, Coordinates]]:
+    """Each operand of a contraction, with its coordinates."""
+    loops = (*(at[1:] if isinstance(node, PartialContract) else at), *summed)
+    return [(each, tuple(loops[loop] for loop in own)) for each, own in zip(node.operands, node.loops, strict=True)]

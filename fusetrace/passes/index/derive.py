@@ -1,5 +1,6 @@
 """Derive every address and guard from the loop variables of a schedule, by substitution."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 
 from fusetrace.ir.addressed import Addressed, StagedCopy
@@ -8,6 +9,7 @@ from fusetrace.ir.loops import Loops, number_of
 from fusetrace.ir.schedule import Scheduled, folded_by
 from fusetrace.ir.section import (
     Access,
+    Buffer,
     FoldValue,
     Indexed,
     Load,
@@ -28,24 +30,32 @@ _LARGEST_INT = 2**31 - 1
 
 
 def derive_indices(scheduled: Scheduled) -> Addressed:
+    return address(scheduled, make_loops(scheduled.section, scheduled.schedule), {})
+
+
+def address(scheduled: Scheduled, loops: Loops, in_tiles: Mapping[int, tuple[Buffer, Index]]) -> Addressed:
+    """`in_tiles` has the accesses, by value id, that go to a place in a tile. All its elements exist."""
     section, schedule = scheduled.section, scheduled.schedule
-    loops = make_loops(section, schedule)
     axes, nesting = loops.axis_values(), loops.serial + loops.unrolled
     values: list[Value] = []
     levels: list[tuple[Var, ...]] = []
     copies: list[StagedCopy] = []
     for value_id, original in enumerate(section.values):
         value = substituted(original, axes) if isinstance(original, Indexed) else original
-        if isinstance(value, Access) and isinstance(original, Access):
+        if isinstance(value, Access) and value_id in in_tiles:
+            value = replace(value, buffer=in_tiles[value_id][0], index=in_tiles[value_id][1])
+        elif isinstance(value, Access) and isinstance(original, Access):
             value = replace(value, guards=open_guards([*value.guards, *_within_tilings(original, loops)]))
             if value_id in schedule.staged:
                 tile, value = stage(original, loops, f"tile{len(copies)}")
                 copies.append(tile)
         varying = {var for operand in value.operands for var in levels[operand]}
+        if isinstance(value, Store) and value_id in in_tiles:
+            varying.update(loops.serial)  # Each step fills another slot, even with the same values.
         if isinstance(original, ScatterStore):
             # Each repeat counts, also one of the same value at the same address.
             varying |= {var for axis in original.axes for var in axes[axis].variables}
-        if isinstance(value, Store) and isinstance(original, Store):
+        if isinstance(value, Store) and isinstance(original, Store) and value_id not in in_tiles:
             value = _written_once(value, original, section, loops, varying)
         if isinstance(value, Indexed):
             varying |= value.variables

@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from fusetrace.ir.kernel.ops import BarrierOp, KernelOp, LoopOp, Scope, StoreOp, walk
+from fusetrace.ir.kernel.ops import BarrierOp, KernelOp, LoopOp, Scope, StoreOp, TeamOp, walk
 from fusetrace.ir.kernel.routine import Routine
 from fusetrace.ir.kernel.values import Space, Value
 from fusetrace.ir.target import Target
+from fusetrace.passes.kernel.rings import with_rings_synchronised
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,7 @@ class _Pending:
 
 def place_barriers(routine: Routine, target: Target) -> Routine:
     """Each barrier is as late as it can be. Those that the routine has already are kept."""
-    body, _ = _synchronised(routine.body, _Pending())
+    body, _ = _synchronised(with_rings_synchronised(routine.body), _Pending())
     writers = [number for number, op in enumerate(body) if _in_cluster(_accesses(op).written)]
     if writers and BarrierOp(scope=Scope.CLUSTER_WAIT) not in body:
         # A block may store to the others only once they have started.
@@ -50,6 +51,8 @@ def _synchronised(ops: Sequence[KernelOp], pending: _Pending) -> tuple[list[Kern
     for op in ops:
         if isinstance(op, BarrierOp):
             pending = pending.after(op)
+        elif isinstance(op, TeamOp):
+            op = replace(op, body=tuple(_synchronised(op.body, _Pending())[0]))
         elif isinstance(op, LoopOp):
             trip, after_a_trip = _closed(*_synchronised(op.body, pending))
             op = replace(op, body=tuple(trip))
@@ -74,11 +77,15 @@ def _closed(body: list[KernelOp], end: _Pending) -> tuple[list[KernelOp], _Pendi
 
 
 def _accesses(outer: KernelOp) -> _Pending:
-    """Of an op and all that is inside it. Elements that belong to one thread do not count."""
+    """Of an op and all that is inside it. Elements that belong to one thread do not count, nor do rings."""
     written: set[Value] = set()
     read: set[Value] = set()
     for op in walk([outer]):
-        if op.operands and op.operands[0].is_in_shared_memory and not op.operands[0].is_per_thread:
+        if (
+            op.operands
+            and op.operands[0].is_in_shared_memory
+            and not (op.operands[0].is_per_thread or op.operands[0].ring)
+        ):
             (written if isinstance(op, StoreOp) else read).add(op.operands[0])
     return _Pending(frozenset(written), frozenset(read))
 

@@ -4,6 +4,7 @@ That is the tiles and the kept rows, which lowering has put in that space, and t
 are not all in one warp. Each of those folds becomes shuffles, stores to an array of *slots*, and a fold of the slots.
 """
 
+import functools
 import itertools
 from collections.abc import Sequence
 from dataclasses import replace
@@ -16,12 +17,13 @@ from fusetrace.ir.kernel.ops import (
     ReduceOp,
     ScanOp,
     StoreOp,
+    TeamOp,
     Via,
     unrolled,
     walk,
     with_bodies,
 )
-from fusetrace.ir.kernel.routine import Grid, Names, Routine, aligned
+from fusetrace.ir.kernel.routine import Grid, Names, Routine, allocated_bytes, barriers_of
 from fusetrace.ir.kernel.values import Digit, Layout, Level, Space, Value, flat_layout, point_number, volume
 from fusetrace.ir.spread import folds_by_warp, shares_final_fold, spread, thread_runs
 from fusetrace.ir.target import WARP, Target
@@ -34,22 +36,32 @@ def allocate_shared_memory(routine: Routine, target: Target) -> Routine:
     """Afterwards no op needs another warp's registers, and each value in shared memory has an offset of its own."""
     names = Names(routine.body)
 
-    def change(body: Sequence[KernelOp]) -> list[KernelOp]:
+    def change(grid: Grid, body: Sequence[KernelOp]) -> list[KernelOp]:
         changed: list[KernelOp] = []
         for crosses, neighbours in itertools.groupby(body, _crosses_threads):
             if not crosses:
                 changed += neighbours
                 continue
             # Neighbours go through their stages together, and so share their barriers.
-            exchanges = [_Exchange(op, routine.grid, names).stages() for op in neighbours if isinstance(op, FoldOp)]
+            exchanges = [_Exchange(op, grid, names).stages() for op in neighbours if isinstance(op, FoldOp)]
             changed += [
                 op for stages in itertools.zip_longest(*exchanges, fillvalue=()) for each in stages for op in each
             ]
         return changed
 
-    body = with_bodies(routine.body, change)
-    shared = dict.fromkeys(value for op in walk(body) for value in op.operands if value.is_in_shared_memory)
-    offsets = itertools.accumulate((aligned(value.nbytes) for value in shared), initial=0)
+    def in_team(op: KernelOp) -> KernelOp:
+        if not isinstance(op, TeamOp):
+            return op
+        grid = replace(routine.grid, threads=op.digit.var.extent)
+        return replace(op, body=with_bodies(op.body, functools.partial(change, grid)))
+
+    body = with_bodies(map(in_team, routine.body), functools.partial(change, routine.grid))
+    used = dict.fromkeys(value for op in walk(body) for value in op.operands if value.is_in_shared_memory)
+    # The swizzle is of addresses, so operands' tiles must start at multiples of its period. Their sizes are such.
+    shared = sorted(
+        used | dict.fromkeys(barriers_of(each.ring) for each in used if each.ring), key=lambda each: not each.tile
+    )
+    offsets = itertools.accumulate(map(allocated_bytes, shared), initial=0)
     return replace(routine, body=body, allocations=tuple(zip(shared, offsets, strict=False)))
 
 

@@ -1,6 +1,6 @@
 """What the parts of lowering share: the schedule's digits, fresh names, and where each of a section's values is."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -36,11 +36,11 @@ class Place(NamedTuple):
 
 
 class Context:
-    def __init__(self, addressed: Addressed) -> None:
-        self.addressed = addressed
+    def __init__(self, addressed: Addressed, names: Names, tiles: Mapping[Buffer, Value]) -> None:
+        """`tiles` has the shared arrays that other teams use too."""
+        self.addressed, self.names, self._tiles = addressed, names, tiles
         self.section, self.loops, self.schedule = addressed.section, addressed.loops, addressed.loops.schedule
         self.serial = frozenset(self.loops.serial)
-        self.names = Names()
         self.places: dict[int, Place] = {}
         self.digits = {digit.var: digit for digit in _digits(self.loops)}
         """From the outermost."""
@@ -62,6 +62,9 @@ class Context:
             grows=size is not None and schedule.tilings[size.tiling].step == 1,
             minima=((overlap.var, overlap.regular, overlap.last),) if overlap else (),
         )
+
+    def array(self, buffer: Buffer) -> Value:
+        return self._tiles.get(buffer) or array(buffer)
 
     def digits_of(self, variables: Iterable[Var]) -> tuple[Digit, ...]:
         return tuple(map(self.digits.__getitem__, variables))

@@ -7,7 +7,7 @@ from fusetrace.ir.index import Guard, Var, constant
 from fusetrace.ir.kernel.ops import Chunk, ExtractOp, FenceOp, KernelOp, LoadOp, PartialVector, StoreOp, unrolled
 from fusetrace.ir.kernel.values import Digit, Layout, Level, Value
 from fusetrace.passes.index.vectorise import for_every_element
-from fusetrace.passes.lower.context import Context, array
+from fusetrace.passes.lower.context import Context
 
 Positions = tuple[tuple[Var, Value], ...]
 
@@ -33,7 +33,7 @@ def load(context: Context, vector: VectorAccess, result: Value, positions: Posit
 
     return LoadOp(
         results=(result,),
-        operands=(array(buffer),),
+        operands=(context.array(buffer),),
         index=base,
         guards=vector.guards,
         positions=positions,
@@ -47,13 +47,15 @@ def realigned(vector: VectorAccess, loaded: Value, result: Value, positions: Pos
     return ExtractOp(results=(result,), operands=(loaded,), index=shift, positions=positions, alignment=vector.realign)
 
 
-def store(vector: VectorAccess, stored: Value, guards: Sequence[Guard], elements: Sequence[Digit]) -> StoreOp:
+def store(
+    context: Context, vector: VectorAccess, stored: Value, guards: Sequence[Guard], elements: Sequence[Digit]
+) -> StoreOp:
     """`guards` say which elements exist, and `elements` are the digits that move within the vector."""
     uneven = tuple(guard for guard in guards if guard not in vector.guards)
     is_whole = for_every_element(uneven, vector.elements)
     offsets = tuple(offset for _, offset in vector.members)
     return StoreOp(
-        operands=(array(vector.buffer), stored),
+        operands=(context.array(vector.buffer), stored),
         index=vector.base,
         guards=vector.guards,
         chunks=tuple(Chunk(offset, width) for offset, width in vector.chunks),
@@ -69,6 +71,6 @@ def copy_tile(context: Context, copy: StagedCopy) -> list[KernelOp]:
     layout = loaded_layout(source, Layout((*in_grid.digits, *rounds)))
     moved = context.value(f"{copy.inside.buffer.name}_copy", source.buffer.dtype, layout, is_packed=True)
     elements = [Digit(var, Level.VECTOR) for var in target.elements]
-    writing = store(target, moved, copy.guards if copy.is_store else target.guards, elements)
+    writing = store(context, target, moved, copy.guards if copy.is_store else target.guards, elements)
     fence = [] if copy.is_store else [FenceOp()]
     return [*unrolled(rounds, [load(context, source, moved)]), *fence, *unrolled(rounds, [writing])]

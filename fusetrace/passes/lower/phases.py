@@ -333,7 +333,7 @@ class Phases:
         assert isinstance(first, Store)
         pack = context.value(f"{vector.buffer.name}_bits", vectors.element, vectors.layout, is_packed=True)
         packing = PackOp(results=(pack,), operands=(vectors,), rounds=any(map(self._unrounded, self.members(vector))))
-        writing = store(vector, pack, first.guards, context.digits_of(vector.elements))
+        writing = store(context, vector, pack, first.guards, context.digits_of(vector.elements))
         if not isinstance(first, ScatterStore):
             return [packing, writing]
         is_valid, *positions = placement = self._placement(vector)

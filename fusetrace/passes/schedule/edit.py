@@ -9,8 +9,9 @@ from fusetrace.errors import ScheduleError
 from fusetrace.ir.analyses import Contiguity
 from fusetrace.ir.index import Var
 from fusetrace.ir.program import Bundle, Evaluate, Program, Rejected
-from fusetrace.ir.schedule import PIECES, Schedule, Scheduled, Tiling
+from fusetrace.ir.schedule import PIECES, Schedule, Scheduled, Tiles, Tiling
 from fusetrace.ir.target import Target
+from fusetrace.passes.matmul.search import has_products, with_matmul_schedule
 from fusetrace.passes.schedule.legality import check_schedule
 from fusetrace.passes.schedule.search import costed
 
@@ -19,6 +20,9 @@ ItemT = TypeVar("ItemT")
 
 def with_schedule(contiguity: Contiguity, schedule: Schedule, target: Target) -> Scheduled | Rejected:
     """The section under this very schedule, which no later pass will change."""
+    if has_products(contiguity.section):
+        scheduled = with_matmul_schedule(contiguity, schedule, target)
+        return scheduled if isinstance(scheduled, Rejected) else replace(scheduled, is_fixed=True)
     if rejected := check_schedule(contiguity.section, schedule, target):
         return rejected
     return replace(costed(contiguity, schedule, target), is_fixed=True)
@@ -57,6 +61,8 @@ def _well_typed(schedule: Schedule) -> Schedule:
     def values(name: str) -> tuple[int, ...]:
         return tuple(_integer(name, each) for each in _items(name, getattr(schedule, name), object))
 
+    if not isinstance(schedule.tiles, Tiles | None):
+        raise TypeError(f"`tiles` must be None or those of another schedule, not {schedule.tiles!r}")
     for flag in ("keep_in_shared", "prefetch"):
         if getattr(schedule, flag) not in (False, True):
             raise TypeError(f"`{flag}` must be True or False, not {getattr(schedule, flag)!r}")

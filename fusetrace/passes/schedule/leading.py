@@ -20,18 +20,20 @@ _SATURATING_BYTES = 256 * MIB
 
 
 def leading_axis(section: Section) -> Var | None:
-    """The outermost axis, if no stride, guard or persistent fold depends on its extent."""
-    if not section.axes or section.axes[0] in section.persistent_axes:
-        return None
-    axis = section.axes[0]
+    """The outermost axis, if it can lead."""
+    return section.axes[0] if section.axes and can_lead(section, section.axes[0]) else None
+
+
+def can_lead(section: Section, axis: Var) -> bool:
+    """Whether no stride, guard or persistent fold depends on the axis's extent."""
     for _, value in section.of_kind(Indexed):
         if any(axis in guard.index.variables for guard in value.guards):
-            return None
+            return False
         if isinstance(value, Access) and axis in value.index.variables:
             (slowest, stride), *_ = value.index.terms
             if slowest != axis or stride < 0:
-                return None
-    return axis
+                return False
+    return axis not in section.persistent_axes
 
 
 def growing_buffers(section: Section, axis: Var) -> tuple[Buffer, ...]:

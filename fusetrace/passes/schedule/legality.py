@@ -36,6 +36,8 @@ def _form(section: Section, schedule: Schedule) -> Iterator[str]:
     for value_id in schedule.kept:
         if isinstance(section.values[value_id], Store | FoldValue):
             yield f"v{value_id} is a store or a fold, and cannot be kept"
+    if schedule.tiles:
+        yield "only a section with matrix products has `tiles`"
     if schedule.align_to is not None and not schedule.tilings:
         yield "there are no rows to shift"
     if (elements := math.prod(tiling.rep * tiling.lane for tiling in schedule.tilings)) > _MOST_UNROLLED:

@@ -132,7 +132,7 @@ class Fuser:
             return Rejected("storing the value would spoil its schedule")
         return grown
 
-    def _is_in_memory(self, node_id: int) -> bool:
+    def is_in_memory(self, node_id: int) -> bool:
         group = self.writer.get(node_id)
         return group is not None and (not isinstance(group.work, Fusion) or node_id in group.work.subgraph.outputs)
 
@@ -150,7 +150,7 @@ class Fuser:
             node = nodes[node_id]
             if node_id in operands or node_id in prices:
                 continue
-            if node_id not in anchors and self._is_in_memory(node_id):
+            if node_id not in anchors and self.is_in_memory(node_id):
                 prices[node_id] = node.nbytes
                 loads += node_id in avoidable
                 continue

@@ -1,9 +1,13 @@
-"""The contractions that are still in the graph when it is cut, as calls of XLA's matrix product."""
+"""The contractions that are still in the graph when it is cut, as calls of XLA's matrix product.
+
+Once the kernels around them are known, `products` takes back those that ours would do better.
+"""
 
 from fusetrace.ir.builder import Builder
 from fusetrace.ir.dot_general import DotGeneral
 from fusetrace.ir.dtypes import NO_VALUE
-from fusetrace.ir.nodes import Call, Contract, Graph, Node, Result
+from fusetrace.ir.nodes import Contract, Graph, Node, ProductCall, Result
+from fusetrace.passes.contractions import with_result_axes
 from fusetrace.passes.simplify import rewrite
 
 
@@ -16,10 +20,11 @@ def _as_call(builder: Builder, _: int, node: Node) -> int:
         return builder.add(node)
     product = DotGeneral.of(node)
     # Equal products may be taken for one, so they need no serial of their own.
-    call = Call(
+    shape = tuple(node.shape[loop] for loop in product.result_loops)
+    call = ProductCall(
         shape=(), dtype=NO_VALUE, operands=node.operands, primitive="dot_general", role="library", params=str(product),
         serial=-1, bind=product, source=node.source,
+        contraction=with_result_axes(node, product.result_loops).changed(operands=()),
     )  # fmt: skip
-    shape = tuple(node.shape[loop] for loop in product.result_loops)
     result = builder.add(Result(shape=shape, dtype=node.dtype, operands=(builder.add(call),), position=0))
     return builder.transpose(result, product.permutation)

@@ -19,3 +19,5 @@ LEAST_SHARE = 1 / 8
 """Kernels are siblings if they share at least this much of what they read."""
 MOST_SIZE_RATIO = 256
 """A kernel that reads this many times less than its sibling gains nothing by joining it, and may delay either."""
+LEAST_MULTIPLY_ADDS = 1 << 26
+"""A smaller matrix product stays XLA's. Fusing it would save about a launch, and its kernel takes a second to compile."""

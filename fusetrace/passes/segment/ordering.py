@@ -3,7 +3,7 @@
 from collections import defaultdict
 from dataclasses import replace
 
-from fusetrace.ir.nodes import Graph, Scatter, carry_pairs
+from fusetrace.ir.nodes import Graph, Scatter, carry_pairs, upstream
 from fusetrace.ir.program import Bundle, Evaluate, Program, Segment
 from fusetrace.ir.target import MIB
 from fusetrace.passes.segment.fusing import Fuser
@@ -17,12 +17,14 @@ _SMALL_BYTES = 8 * MIB
 def ordered_program(graph: Graph, roles: Roles, fuser: Fuser) -> Program[Graph]:
     _order_readers_first(graph, fuser)
     subgraphs, copies = fuser.subgraphs, _copy_stored_evaluations(graph, roles, fuser)
-    new_ids = {old: new for new, old in enumerate(sorted(range(len(subgraphs.nodes)), key=subgraphs.order.__getitem__))}
+    evaluated = {copies.get(node_id, node_id) for node_id in roles.evaluated}
+    stored = (output for group in fuser.groups.kernels() for output in group.fusion.subgraph.outputs)
+    # The calls that kernels have replaced are left out, with the nodes that were only tried.
+    live = upstream(subgraphs.nodes, [*graph.outputs, *evaluated, *stored])
+    new_ids = {old: new for new, old in enumerate(sorted(live, key=subgraphs.order.__getitem__))}
 
     def renamed(node_ids: tuple[int, ...]) -> tuple[int, ...]:
         return tuple(new_ids[node_id] for node_id in node_ids)
-
-    evaluated = {copies.get(node_id, node_id) for node_id in roles.evaluated}
 
     def operands(node_id: int) -> tuple[int, ...]:
         own = subgraphs.nodes[node_id].operands

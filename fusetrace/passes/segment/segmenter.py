@@ -3,6 +3,7 @@
 An *anchor* is a node that exactly one kernel computes: a fold, a scatter, or something that must be in
 memory. Anchors are placed in program order. Each starts as a kernel of its own, which computes again or
 loads whatever it needs (`fusing`), and then merges with its neighbours while that saves time (`merging`).
+Then matrix products take in their neighbours, where that beats XLA's (`products`).
 Last, each reduction that is to cross blocks is split into a partial node and a combine node, and the
 combines merge like any other kernel (`splitting`).
 """
@@ -19,8 +20,10 @@ from fusetrace.passes.segment.fusing import Fuser
 from fusetrace.passes.segment.groups import Fusion, Group, Groups
 from fusetrace.passes.segment.library import contractions_as_calls
 from fusetrace.passes.segment.merging import Merger
+from fusetrace.passes.segment.neighbourhood import Neighbourhood
 from fusetrace.passes.segment.ordering import ordered_program
 from fusetrace.passes.segment.pieces import piecewise
+from fusetrace.passes.segment.products import ProductChooser, Referee
 from fusetrace.passes.segment.promote import fresh_nodes, most_repeated, too_deep
 from fusetrace.passes.segment.roles import assign_roles
 from fusetrace.passes.segment.splitting import split_reductions
@@ -30,13 +33,20 @@ from fusetrace.passes.simplify.rewriting import without_dead_nodes
 _MOST_FRESH_NODES = 600
 
 
-def segment(graph: Graph, target: Target, planner: Planner | None = None) -> Program[Graph]:
+def segment(
+    graph: Graph, target: Target, planner: Planner | None = None, referee: Referee | None = None
+) -> Program[Graph]:
     """Afterwards every segment has a domain and a schedule, and the steps are in an order in which they can run."""
     planner = planner or Planner(target)
     segmenter = _Segmenter(without_dead_nodes(with_own_fills(contractions_as_calls(graph))), planner)
     segmenter.place_all()
     fuser = segmenter.fuser
     fuser.drop_unread_outputs()
+    chooser = ProductChooser(Neighbourhood(segmenter.graph, segmenter.roles, fuser, segmenter.evaluations), referee)
+    chooser.choose_all()
+    for combine in chooser.combines:
+        if combine in fuser.groups.alive:
+            segmenter.merger.grow(combine, may_postpone=False)
     split_reductions(fuser, segmenter.merger)
     fuser.drop_unread_outputs()
     program = ordered_program(segmenter.graph, segmenter.roles, fuser)
@@ -53,13 +63,14 @@ class _Segmenter:
         self._snapshots = set().union(*self.roles.snapshots.values())
         self.merger = Merger(self.fuser)
         self.epoch = 0
+        self.evaluations: dict[int, Group] = {}
 
     def place_all(self) -> None:
         families: dict[object, list[int]] = defaultdict(list)
         for node_id, node in enumerate(self.graph.nodes):
             if isinstance(node, Fold):
                 families[node.family].append(node_id)
-        evaluations: dict[int, Group] = {}
+        evaluations = self.evaluations
         last_effect: list[Group] = []
         finishers: list[tuple[int, int]] = []
         for node_id, node in enumerate(self.graph.nodes):

@@ -59,7 +59,7 @@ class Subgraphs:
 
     def subgraph(self, outputs: Sequence[int], loaded: frozenset[int]) -> Subgraph:
         body = set(upstream(self.nodes, outputs, loaded))
-        ordered = tuple(sorted(body, key=self.order.__getitem__))
+        ordered = tuple(sorted(sorted(body), key=self.order.__getitem__))
         inputs = dict.fromkeys(each for node_id in ordered for each in self.nodes[node_id].operands if each not in body)
         return Subgraph(tuple(inputs), ordered, tuple(sorted(outputs, key=self.order.__getitem__)))
 

@@ -132,6 +132,13 @@ struct Event {
 // Two readers are enough: a later writer races with one of them if it races with any.
 struct History { Event write, read, other_read; };
 
+// An asynchronous copy's events have the `thread` kCopier + its mbarrier's number, and until it is done the time kNever.
+constexpr unsigned short kCopier = kMaxBlock * kMaxCluster;
+constexpr unsigned kWarps = kMaxBlock / kWarp, kNever = ~0u;
+
+Clock known[kWarps];             // by each warp; only a launch without clusters uses these
+unsigned proxy_fenced[kMaxBlock];
+
 std::vector<History> histories;  // per byte of the cluster's shared memory
 unsigned now, cluster_began, cluster_synced;
 unsigned block_synced[kMaxCluster];
@@ -148,10 +155,18 @@ Text shared_name(unsigned rank) {
 // Whether no barrier separates an earlier event of another thread from the running thread.
 bool concurrent(const Event& earlier) {
   if (earlier.time < cluster_synced || earlier.thread == running.thread) return false;
-  return earlier.rank != running.rank || earlier.time >= block_synced[running.rank];
+  if (earlier.rank != running.rank) return true;
+  const bool is_copy = earlier.thread >= kCopier;
+  if (!is_copy && earlier.time < block_synced[running.rank]) return false;
+  if (running.launch.cluster_size > 1) return true;
+  return earlier.time >= known[running.thread / kWarp].times[is_copy ? kWarps + earlier.thread - kCopier : earlier.thread / kWarp];
 }
 
 [[noreturn]] void race(const Access& access, size_t offset, unsigned rank, const char* verb, const Event& earlier) {
+  if (earlier.thread >= kCopier) {
+    fail(access.place, earlier.place, "missing wait: %s of byte %zu of %s by %s, which has not waited for the copy to it",
+         name_of(access.use), offset, shared_name(rank).chars, thread_name(running.thread).chars);
+  }
   fail(access.place, earlier.place, "race: %s of byte %zu of %s by %s, which %s %s with no barrier between",
        name_of(access.use), offset, shared_name(rank).chars, thread_name(running.thread).chars,
        thread_name(earlier.thread).chars, verb);
@@ -225,6 +240,8 @@ void* const* begin_launch() {
   }
   void* const* sizes = launch.buffers + launch.buffer_count;
   pointers.insert(pointers.end(), sizes, sizes + launch.size_count);
+  std::fill_n(known, kWarps, Clock{});
+  std::fill_n(proxy_fenced, kMaxBlock, 0);
   histories.assign(size_t{launch.cluster_size} * launch.shared_bytes, {});
   now = 0;
   return pointers.data();
@@ -240,7 +257,13 @@ void begin_cluster() {
 void access(const void* address, size_t bytes, Use use, const void* place) {
   const Access access = {reinterpret_cast<uintptr_t>(address), bytes, use, place};
   const Module& module = *running.launch.module;
-  if (within(access, running.stacks, running.stacks_bytes)) return;
+  if (within(access, running.stacks, running.stacks_bytes)) {
+    if (const void* start = wgmmas::writer_of(address)) {
+      fail(place, start, "missing wait: %s of a sum by %s while a wgmma is writing it", name_of(use),
+           thread_name(running.thread).chars);
+    }
+    return;
+  }
   if (use == Use::read && within(access, pointers.data(), pointers.size() * sizeof(void*))) return;
   if (use == Use::read && within(access, module.image_begin, module.image_end - module.image_begin)) return;
   if (use == Use::atomic && access.address % bytes) misaligned(access.address, bytes, place);
@@ -258,6 +281,42 @@ void thread_stopped() {
 }
 
 void passed_block_barrier() { block_synced[running.rank] = ++now; }
+
+void passed_warp_barrier() { known[running.thread / kWarp % kWarps].times[running.thread / kWarp % kWarps] = ++now; }
+
+static void merge(Clock& into, const Clock& from) {
+  for (size_t i = 0; i < std::size(into.times); ++i) into.times[i] = std::max(into.times[i], from.times[i]);
+}
+
+void publish(Clock& barrier) { merge(barrier, known[running.thread / kWarp]); }
+void learn(const Clock& barrier) { merge(known[running.thread / kWarp], barrier); }
+
+void start_copy(unsigned address, size_t bytes, const void* place) {
+  check_shared({reinterpret_cast<uintptr_t>(shared_at(address)), bytes, Use::write, place});
+  for (size_t byte = address; byte < address + bytes; ++byte) histories[byte] = {{kNever, kCopier, 0, place}, {}, {}};
+}
+
+void finish_copy(unsigned address, size_t bytes, unsigned mbarrier, Clock& clock) {
+  for (size_t byte = address; byte < address + bytes; ++byte) {
+    histories[byte].write.time = now;
+    histories[byte].write.thread = kCopier + mbarrier;
+  }
+  clock.times[kWarps + mbarrier] = ++now;
+}
+
+void passed_proxy_fence() { proxy_fenced[running.thread] = ++now; }
+
+// Tiles are written in aligned pieces, so the two ends stand for the rest. That makes the check eight times as fast.
+void read_in_background(unsigned address, const void* place) {
+  for (const unsigned byte : {address, address + 15}) {
+    check_shared({reinterpret_cast<uintptr_t>(shared_at(byte)), 1, Use::read, place});
+    const Event& write = histories[byte].write;
+    if (write.thread < kCopier && write.time >= proxy_fenced[write.thread]) {
+      fail(place, write.place, "missing fence: a wgmma reads byte %u of %s, which %s wrote with no proxy fence after it",
+           byte, shared_name(0).chars, thread_name(write.thread).chars);
+    }
+  }
+}
 
 void passed_cluster_barrier(bool orders_memory) {
   peers_started = true;

@@ -13,9 +13,23 @@ struct Position {
 
 // What a kernel's shared object exports, as `fusetrace_module`.
 struct Module {
-  void (*kernel)(void* const* buffers);
+  void (*kernel)(void* const* buffers, const void* tensor_maps);
   const char *image_begin, *image_end;  // its code and constant tables
 };
+
+// The types that tensor cores take. They cut a float32 to tf32. machine.py mirrors this.
+enum class Format { bf16, f16, f32, f8e4m3fn, f8e5m2, i8, u8 };
+
+struct WgmmaShape {
+  int columns;
+  Format left, right;
+  bool left_transposed, right_transposed;
+};
+
+// Rounds a float32 to 10 bits of mantissa, with ties to even.
+inline unsigned tf32_bits(unsigned bits) {
+  return (bits & 0x7fffffff) > 0x7f800000 ? 0x7fffe000 : (bits + 0xfff + (bits >> 13 & 1)) & ~0x1fffu;
+}
 
 #pragma GCC visibility push(default)
 
@@ -27,11 +41,29 @@ unsigned long long exchange(unsigned long long bits, unsigned source_lane);
 
 void* map_to_peer(const void* shared_pointer, int rank);
 
+void start_wgmma(void* sums, unsigned long long left, unsigned long long right, bool accumulates, WgmmaShape shape);
+void wait_for_wgmmas(int pending);
+void multiply_fragments(Format format, void* sums, const unsigned* left, unsigned right_low, unsigned right_high);
+
 // Kernels call these by the same names as on a GPU.
 namespace builtins {
 void cluster_arrive();
 void cluster_wait();
 void cluster_sync();
+
+void __syncwarp();
+void team_barrier(int number, int threads);
+void mbarrier_init(unsigned barrier, int arrivals);
+void mbarrier_arrive(unsigned barrier);
+void mbarrier_arrive_after_copies(unsigned barrier);
+void mbarrier_expect(unsigned barrier, unsigned bytes);
+void mbarrier_wait(unsigned barrier, unsigned parity);
+void fence_async_proxy();
+void copy_async(unsigned to, const void* from, bool exists);
+void copy_box(unsigned to, const void* map, unsigned barrier, int rank, const int* at);
+void load_matrices(unsigned* words, unsigned row, bool transposes);
+void wgmma_fence();
+void wgmma_commit();
 
 int atomicAdd(int* address, int value);
 unsigned atomicAdd(unsigned* address, unsigned value);

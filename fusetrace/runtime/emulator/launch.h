@@ -13,11 +13,18 @@
 
 namespace fusetrace {
 
-// machine.py mirrors `Launch` and `Fault`.
+// What a kernel gets in place of the driver's opaque tensor map. All counts are of elements.
+struct TensorMap {
+  int64_t buffer, format, rank, offset, extents[5], strides[5], box[2];
+};
+static_assert(sizeof(TensorMap) == 128);
+
+// machine.py mirrors `TensorMap`, `Launch` and `Fault`.
 struct Launch {
   const Module* module;
   void* const* buffers;  // and after them the sizes, each as wide as a pointer
   const size_t* buffer_bytes;
+  const TensorMap* tensor_maps;
   unsigned buffer_count, input_count, size_count;
   unsigned grid_size, block_size, cluster_size, shared_bytes;
   bool checked;
@@ -29,14 +36,15 @@ struct Fault {
   size_t place, other_place;
 };
 
-constexpr unsigned kMaxCluster = 16;
+constexpr unsigned kWarp = 32, kMaxBlock = 1024, kMaxCluster = 16, kMaxMbarriers = 64;
 
 // The blocks of a cluster keep their shared memory this far apart, so that an overrun does not reach the next.
 constexpr size_t kSharedStride = 1 << 20;
 
-// What the checker needs to know of the scheduler's state.
+// What the other files need to know of the scheduler's state.
 struct Running {
   Launch launch;
+  void* const* parameters;  // the buffers that the kernel works on
   unsigned first_block;     // of the running cluster
   unsigned rank;            // of the running block in its cluster
   unsigned thread;          // numbered across the cluster
@@ -50,9 +58,48 @@ extern Running running;
 [[noreturn]] __attribute__((format(printf, 3, 4))) void fail(const void* place, const void* other_place,
                                                              const char* format, ...);
 
-// The scheduler calls these in a checked launch only.
+// Waits for the warp. Then `run`, unless it is null, is called once with what each lane gave as `own`.
+void join_warp(void* own, void (*run)(void* const* lanes), const void* place);
+
+// Lets other threads run until `is_over(state)`. `what` says what the thread is at, should that never happen.
+void block_until(bool (*is_over)(const void*), const void* state, const char* what, const void* place);
+
+// In the running block's shared memory. The swizzle is that of tiles of 128-byte rows.
+inline unsigned char* shared_at(unsigned address) {
+  return running.shared + running.rank * kSharedStride + kSharedStride / 2 + address;
+}
+inline unsigned swizzle(unsigned address) { return address ^ (address >> 3 & 0x70); }
+
+inline unsigned bytes_of(Format format) { return format == Format::f32 ? 4 : format <= Format::f16 ? 2 : 1; }
+
+// Work in the background. Each is reset for a new block, and reports what is unfinished at the block's end.
+namespace mbarriers {
+void begin_block();
+void end_block();
+}
+namespace wgmmas {
+void begin_block();
+void end_block();
+// Where the running thread started a wgmma that will write to this address; or null.
+const void* writer_of(const void* address);
+}
+
+// These are called in a checked launch only.
 namespace checker {
 enum class Use { read, write, atomic };
+
+// A vector clock. For each warp, and then for the copies of each mbarrier: all that it did before this time is known.
+struct Clock { unsigned times[kMaxBlock / kWarp + kMaxMbarriers]; };
+void passed_warp_barrier();
+// Adds what the running warp knows to a barrier's clock, or the other way round.
+void publish(Clock& barrier);
+void learn(const Clock& barrier);
+
+void start_copy(unsigned address, size_t bytes, const void* place);
+void finish_copy(unsigned address, size_t bytes, unsigned mbarrier, Clock& clock);
+void passed_proxy_fence();
+// A wgmma reads the 16 bytes at this shared address.
+void read_in_background(unsigned address, const void* place);
 
 // Returns the kernel's parameter: copies of the buffers, with space between them, and then the sizes.
 void* const* begin_launch();

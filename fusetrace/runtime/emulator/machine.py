@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from fusetrace.errors import KernelError
 from fusetrace.ir.plan import Kernel
 from fusetrace.ir.target import MOST_BLOCKS, Target
+from fusetrace.ir.tensor_cores import LONGEST_BOX, MOST_DIMENSIONS, ROW_BYTES, TensorMap
 from fusetrace.runtime import cache, gxx
 from fusetrace.runtime.emulator import toolchain
 
@@ -18,6 +19,8 @@ MAX_LOADED = 256
 """Each loaded kernel holds several mappings, and Linux gives a process about 65,000."""
 
 _MAX_CLUSTER = 16
+_FORMATS = ("bf16", "f16", "f32", "f8e4m3fn", "f8e5m2", "i8", "u8")
+_MAP_ALIGNMENT = 64
 
 _lock = threading.Lock()
 """The runtime's state is global, so launches take turns. This also guards `_loaded`."""
@@ -30,6 +33,7 @@ class _Launch(ctypes.Structure):
         ("module", ctypes.c_void_p),
         ("buffers", ctypes.POINTER(ctypes.c_int64)),
         ("buffer_bytes", ctypes.POINTER(ctypes.c_size_t)),
+        ("tensor_maps", ctypes.c_void_p),
         ("buffer_count", ctypes.c_uint),
         ("input_count", ctypes.c_uint),
         ("size_count", ctypes.c_uint),
@@ -54,6 +58,10 @@ class EmulatedKernel:
         self.checked = checked
         with _lock:
             _runtime()
+        words = [word for each in kernel.tensor_maps for word in _as_words(each)]
+        self._maps = ctypes.create_string_buffer(8 * len(words) + _MAP_ALIGNMENT)
+        self._maps_address = -(-ctypes.addressof(self._maps) // _MAP_ALIGNMENT) * _MAP_ALIGNMENT
+        ctypes.memmove(self._maps_address, (ctypes.c_int64 * len(words))(*words), 8 * len(words))
         self._code_key = cache.digest([toolchain.build_kernel(kernel, checked)])
 
     def run(self, inputs: Sequence[tuple[int, int]], outputs: Sequence[tuple[int, int]]) -> None:
@@ -65,6 +73,7 @@ class EmulatedKernel:
         launch = _Launch(
             buffers=(ctypes.c_int64 * len(words))(*words),
             buffer_bytes=(ctypes.c_size_t * len(buffers))(*(size for _, size in buffers)),
+            tensor_maps=self._maps_address,
             buffer_count=len(buffers),
             input_count=len(inputs),
             size_count=len(kernel.sizes),
@@ -99,6 +108,18 @@ class EmulatedKernel:
             if line is not None:
                 report += f"\n  {label} line {line[0]}: {line[1].strip()}"
         return report
+
+
+def _as_words(tensor_map: TensorMap) -> list[int]:
+    """As launch.h has it. Like the driver, this refuses a map that the copy engine could not follow."""
+    size, rank = tensor_map.dtype.bits // 8, len(tensor_map.extents)
+    is_aligned = all(each * size % 16 == 0 for each in (tensor_map.offset, *tensor_map.strides[1:]))
+    has_rows = tensor_map.strides[0] == 1 and tensor_map.box[0] * size == ROW_BYTES
+    if not (is_aligned and has_rows and 2 <= rank <= MOST_DIMENSIONS and tensor_map.box[1] <= LONGEST_BOX):
+        raise KernelError(f"the copy engine cannot follow {tensor_map}")
+    unused = [0] * (MOST_DIMENSIONS - rank)
+    header = tensor_map.buffer, _FORMATS.index(tensor_map.dtype.short), rank, tensor_map.offset
+    return [*header, *tensor_map.extents, *unused, *tensor_map.strides, *unused, *tensor_map.box]
 
 
 def _require_launchable(kernel: Kernel) -> None:

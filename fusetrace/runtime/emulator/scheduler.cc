@@ -2,10 +2,12 @@
 //
 // A CUDA thread runs until it waits or exits, and then hands over to the next. Once the last thread of a warp, block
 // or cluster has stopped, what they all wait for is complete, and the first of them goes on. Only a thread that
-// waits holds on to a stack, so a kernel with no barrier or shuffle is a plain loop over its threads.
+// waits holds on to a stack, so a kernel with no barrier or shuffle is a plain loop over its threads. Threads may also
+// be blocked on a condition. Those whose condition holds go on once the block has stopped; if none does, it is a deadlock.
 
 #include <sys/mman.h>
 
+#include <algorithm>
 #include <cfenv>
 #include <cstdarg>
 #include <cstdio>
@@ -23,16 +25,17 @@ Running running;
 
 namespace {
 
-constexpr unsigned kWarp = 32, kMaxThreads = 1024 * kMaxCluster;
+constexpr unsigned kMaxThreads = kMaxBlock * kMaxCluster;
 
 // toolchain.py limits a kernel's frame to fit. The odd size spreads the stacks' tops over the cache's sets.
 constexpr size_t kStackBytes = (512 << 10) + 320;
 
-enum class Status { unstarted, ready, shuffle, block_barrier, cluster_wait, cluster_sync, exited };
+enum class Status { unstarted, ready, shuffle, joining, blocked, block_barrier, cluster_wait, cluster_sync, exited };
 
 const char* describe(Status status) {
   switch (status) {
     case Status::shuffle: return "is at a shuffle";
+    case Status::joining: return "is at an instruction of the whole warp";
     case Status::block_barrier: return "is at a __syncthreads()";
     case Status::cluster_wait: return "is at a cluster_wait()";
     case Status::cluster_sync: return "is at a cluster_sync()";
@@ -48,6 +51,11 @@ struct Thread {
   bool arrived;          // between cluster_arrive() and cluster_wait()
   unsigned source_lane;
   unsigned long long offered, received;
+  void* own;             // its part in an instruction of the whole warp
+  void (*run)(void* const* lanes);
+  bool (*is_over)(const void*);
+  const void* state;
+  const char* blocked_at;
   unsigned char* stack_top;
   void* stack_pointer;
 };
@@ -55,7 +63,6 @@ struct Thread {
 Thread threads[kMaxThreads];
 Thread* threads_end;
 Thread* current;
-void* const* parameters;
 
 unsigned char* free_stacks[kMaxThreads];
 unsigned free_stack_count;
@@ -108,6 +115,39 @@ Thread* complete_shuffle(Thread* warp, Thread* warp_end) {
   return first;
 }
 
+// Likewise for an instruction that needs all 32 lanes.
+Thread* complete_joining(Thread* warp, Thread* warp_end) {
+  Thread* first = std::find_if(warp, warp_end, [](const Thread& lane) { return lane.status == Status::joining; });
+  if (first == warp_end) return nullptr;
+  if (warp_end - warp != kWarp) fail(first->place, nullptr, "an instruction of the whole warp in a partial warp");
+  void* lanes[kWarp];
+  for (Thread* lane = warp; lane != warp_end; ++lane) {
+    if (lane->status != Status::joining || lane->run != first->run) diverged("warp", first, lane);
+    lanes[lane - warp] = lane->own;
+  }
+  if (first->run) first->run(lanes);
+  else if (running.launch.checked) checker::passed_warp_barrier();
+  for (Thread* lane = warp; lane != warp_end; ++lane) lane->status = Status::ready;
+  return warp;
+}
+
+bool can_run(const Thread& thread) { return thread.status == Status::ready || thread.status == Status::unstarted; }
+bool is_blocked(const Thread& thread) { return thread.status == Status::blocked; }
+
+// The first of a stopped block's blocked threads that may go on; null if none is blocked.
+Thread* unblock(Thread* block, Thread* block_end) {
+  Thread* blocked = std::find_if(block, block_end, is_blocked);
+  if (blocked == block_end) return nullptr;
+  for (Thread* thread = blocked; thread != block_end; ++thread) {
+    if (is_blocked(*thread) && thread->is_over(thread->state)) thread->status = Status::ready;
+  }
+  if (Thread* first = std::find_if(blocked, block_end, can_run); first != block_end) return first;
+  const Thread* last = block_end - 1;
+  while (!is_blocked(*last)) --last;
+  fail(blocked->place, last->place, "deadlock: no thread of block %u can go on. Thread %u is at %s, and thread %u at %s",
+       block_of(block), blocked->index, blocked->blocked_at, last->index, last->blocked_at);
+}
+
 void require_same_barrier(const Thread* begin, const Thread* end, unsigned step) {
   for (const Thread* thread = begin; thread < end; thread += step) {
     if (thread->status != begin->status || thread->site != begin->site) diverged("barrier", begin, thread);
@@ -120,6 +160,8 @@ Thread* set_status(Thread* begin, Thread* end, Status status) {
 }
 
 Thread* begin_cluster() {
+  mbarriers::begin_block();
+  wgmmas::begin_block();
   if (running.launch.checked) checker::begin_cluster();
   return set_status(threads, threads_end, Status::unstarted);
 }
@@ -127,10 +169,14 @@ Thread* begin_cluster() {
 // Who runs once every thread of a warp has stopped; null when the grid is done.
 Thread* after_warp(Thread* warp, Thread* warp_end) {
   const Launch& launch = running.launch;
-  if (Thread* first = complete_shuffle(warp, warp_end)) return first;
+  if (std::none_of(warp, warp_end, is_blocked)) {
+    if (Thread* first = complete_shuffle(warp, warp_end)) return first;
+    if (Thread* first = complete_joining(warp, warp_end)) return first;
+  }
 
   Thread *block = warp - warp->index, *block_end = block + launch.block_size;
-  if (warp_end != block_end) return warp_end;
+  if (Thread* next = std::find_if(warp_end, block_end, can_run); next != block_end) return next;
+  if (Thread* next = unblock(block, block_end)) return next;
   require_same_barrier(block, block_end, 1);
   if (block->status == Status::block_barrier) {
     if (launch.checked) checker::passed_block_barrier();
@@ -144,6 +190,8 @@ Thread* after_warp(Thread* warp, Thread* warp_end) {
     return set_status(threads, threads_end, Status::ready);
   }
 
+  mbarriers::end_block();
+  wgmmas::end_block();
   if (launch.checked) checker::end_cluster();
   running.first_block += launch.cluster_size;
   return running.first_block < launch.grid_size ? begin_cluster() : nullptr;
@@ -157,7 +205,7 @@ inline Thread* stop(Status status, int site, const void* place) {
   thread->site = site;
   thread->place = place;
   while ((thread->index + 1) % kWarp != 0 && thread->index + 1 != running.launch.block_size) {
-    if ((++thread)->status != Status::exited) return thread;
+    if (can_run(*++thread)) return thread;
   }
   return after_warp(thread - thread->index % kWarp, thread + 1);
 }
@@ -178,7 +226,7 @@ void run_threads() {
   for (;;) {
     Thread* thread = current;
     thread->arrived = false;
-    running.launch.module->kernel(parameters);
+    running.launch.module->kernel(running.parameters, running.launch.tensor_maps);
     Thread* next = stop(Status::exited, 0, nullptr);
     if (!next) break;
     if (next->status == Status::unstarted) {
@@ -232,8 +280,8 @@ void run_grid() {
   const Launch& launch = running.launch;
   const unsigned thread_count = launch.block_size * launch.cluster_size;
   const bool reserved = reserve_memory(thread_count);
-  parameters = launch.checked ? checker::begin_launch() : launch.buffers;
-  if (!reserved || !parameters) {
+  running.parameters = launch.checked ? checker::begin_launch() : launch.buffers;
+  if (!reserved || !running.parameters) {
     std::snprintf(fault->message, sizeof fault->message, "the emulator ran out of memory");
     return;
   }
@@ -272,6 +320,22 @@ unsigned long long exchange(unsigned long long bits, unsigned source_lane) {
   wait(Status::shuffle, 0, CALLER);
   return thread->received;
 }
+
+void join_warp(void* own, void (*run)(void* const*), const void* place) {
+  current->own = own;
+  current->run = run;
+  wait(Status::joining, 0, place);
+}
+
+void block_until(bool (*is_over)(const void*), const void* state, const char* what, const void* place) {
+  if (is_over(state)) return;
+  current->is_over = is_over;
+  current->state = state;
+  current->blocked_at = what;
+  wait(Status::blocked, 0, place);
+}
+
+void builtins::__syncwarp() { join_warp(nullptr, nullptr, CALLER); }
 
 void* map_to_peer(const void* shared_pointer, int rank) {
   if (static_cast<unsigned>(rank) >= running.launch.cluster_size) {

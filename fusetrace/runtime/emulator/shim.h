@@ -18,8 +18,10 @@
 
 // `const __grid_constant__ Buffers<N, Sizes> buffers` becomes a reference, so that no thread copies the pointers.
 template <int N, int Sizes> struct Buffers;
+template <int N> struct TensorMaps;
 namespace by_reference {
 template <int N, int Sizes> using Buffers = const ::Buffers<N, Sizes>&;
+template <int N> using TensorMaps = const ::TensorMaps<N>&;
 }
 #define __grid_constant__ by_reference::
 
@@ -72,12 +74,26 @@ template <class T> __forceinline__ T* cluster_peer(T* shared_pointer, int rank) 
   return (T*)fusetrace::map_to_peer(shared_pointer, rank);
 }
 
+__forceinline__ unsigned shared_address(const void* pointer) { return (const unsigned char*)pointer - smem; }
+__forceinline__ bool is_elected() { return threadIdx.x % 32 == 0; }
+template <int Count> __forceinline__ void take_registers() {}
+template <int Count> __forceinline__ void keep_registers() {}
+template <int Pending> __forceinline__ void wgmma_wait() { fusetrace::wait_for_wgmmas(Pending); }
+template <class Sum> __forceinline__ void pin_sum(Sum&) {}
+
+#define MMA(format, Sum)                                                                                \
+  static inline void mma_##format(Sum* sums, const unsigned* left, unsigned right_low, unsigned right_high) { \
+    fusetrace::multiply_fragments(fusetrace::Format::format, sums, left, right_low, right_high);        \
+  }
+MMA(bf16, float) MMA(f16, float) MMA(f32, float) MMA(i8, int) MMA(u8, int)
+#undef MMA
+
 // The linker defines these two at the ends of the shared object.
 extern "C" __attribute__((visibility("hidden"))) const char __ehdr_start[], _end[];
 
-template <class Parameter> const Parameter& parameter_of(void (*)(const Parameter&));
+template <class Parameter, class... Maps> const Parameter& parameter_of(void (*)(const Parameter&, Maps...));
 
 // Follows the kernel's text.
 #define FUSETRACE_EXPORT(kernel, words)                                                                       \
   static_assert(sizeof parameter_of(kernel) == 8 * words, "the kernel takes other buffers and sizes than its launch"); \
-  extern "C" const fusetrace::Module fusetrace_module = {(void (*)(void* const*))kernel, __ehdr_start, _end};
+  extern "C" const fusetrace::Module fusetrace_module = {(void (*)(void* const*, const void*))kernel, __ehdr_start, _end};

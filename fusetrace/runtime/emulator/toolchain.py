@@ -13,7 +13,7 @@ from fusetrace.runtime import cache, gxx
 from fusetrace.runtime.source import code_lines, with_source_lines, without_comment_lines
 
 _HERE = Path(__file__).parent
-_RUNTIME_SOURCES = ("scheduler.cc", "checker.cc", "atomics.cc")
+_RUNTIME_SOURCES = ("scheduler.cc", "checker.cc", "atomics.cc", "mbarriers.cc", "tensor_cores.cc")
 _RUNTIME_HEADERS = ("interface.h", "launch.h", "fiber.h")
 _KERNEL_HEADERS = ("interface.h", "shim.h", "cuda_math.h")
 

@@ -1,0 +1,94 @@
+"""What tensor cores can multiply, and how their operands lie in memory."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from jax import lax
+
+from fusetrace.ir.dtypes import BF16, F16, F32, FP8, I4, I8, U4, U8, DType
+from fusetrace.ir.index import Index
+
+ROW_BYTES = 128
+"""Of a row of an operand's tile. It spans all the banks of shared memory."""
+INSTRUCTION_BYTES = 32
+"""What one instruction takes of each row and column, along the summed axis."""
+SWIZZLE_ROWS = 8
+"""Within each run of this many rows, the 16-byte chunks of every row are in another order."""
+WARPGROUP = 128
+"""The threads that issue a `wgmma` together."""
+WARPGROUP_ROWS = 64
+MOST_DIMENSIONS, LONGEST_BOX = 5, 256
+"""Of a tensor map."""
+
+HARDWARE_FP8 = FP8[:2]
+"""float8_e4m3fn and float8_e5m2."""
+_BY_ALGORITHM = {
+    lax.DotAlgorithmPreset.TF32_TF32_F32: F32,
+    lax.DotAlgorithmPreset.BF16_BF16_F32: BF16,
+    lax.DotAlgorithmPreset.F16_F16_F32: F16,
+}
+
+Formats = tuple[DType, DType]
+"""The types in which tensor cores take two operands. Here float32 stands for tf32, which has 10 bits of mantissa."""
+
+
+def operand_formats(left: DType, right: DType, result: DType, precision: Any) -> Formats | None:
+    """The narrowest that are as precise as the program asks. None if tensor cores have none."""
+    if result.is_integer:
+        for wide, narrow in ((I8, I4), (U8, U4)):
+            if {left, right} <= {wide, narrow} and result.bits <= 32:
+                return wide, wide
+        return None
+    if not result.is_float or 64 in (left.bits, right.bits, result.bits):
+        return None
+    if isinstance(precision, lax.DotAlgorithm | lax.DotAlgorithmPreset):
+        named = _BY_ALGORITHM.get(precision) if isinstance(precision, lax.DotAlgorithmPreset) else None
+        return (named, named) if named else None
+    if left in HARDWARE_FP8 and right in HARDWARE_FP8:
+        return left, right
+    if all(each == BF16 or each.bits <= 8 for each in (left, right)):
+        return BF16, BF16
+    if all(each in (F16, I8, U8, I4, U4, *HARDWARE_FP8) for each in (left, right)):
+        return F16, F16
+    is_highest = precision is not None and lax.Precision.HIGHEST in precision
+    return (F32, F32) if left.is_float and right.is_float and not is_highest else None
+
+
+@dataclass(frozen=True)
+class OperandTile:
+    """One side's operand for one step of the sum, in shared memory. It is cut into *slabs* whose rows take 128 bytes."""
+
+    dtype: DType
+    lines: int
+    """The product's rows, or its columns."""
+    depth: int
+    """The terms of the sum."""
+    is_transposed: bool
+    """The lines are the contiguous axis. Tensor cores allow that for 16-bit types only."""
+
+    @property
+    def row_length(self) -> int:
+        return 8 * ROW_BYTES // self.dtype.bits
+
+    def address(self, line: Index, term: Index) -> Index:
+        """In elements, before the swizzle."""
+        along, across, rows = (line, term, self.depth) if self.is_transposed else (term, line, self.lines)
+        return (along // self.row_length * rows + across) * self.row_length + along % self.row_length
+
+
+@dataclass(frozen=True)
+class TensorMap:
+    """Tells Hopper's copy engine (TMA) how an array is laid out. The engine fetches a *box* of it at a time.
+
+    The dimensions run from the contiguous one outward. A box spans only the first two, and is zero outside the array.
+    """
+
+    buffer: int
+    """The array's position among the kernel's buffers."""
+    dtype: DType
+    """Elements of float32 are rounded to tf32 on the way."""
+    offset: int
+    extents: tuple[int, ...]
+    strides: tuple[int, ...]
+    """Like the offset, they count elements."""
+    box: tuple[int, int]

@@ -1,0 +1,1 @@
+"""Schedules the sections that have matrix products. It starts in `search`."""

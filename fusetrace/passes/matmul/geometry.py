@@ -1,0 +1,219 @@
+"""What follows from a matrix product's schedule: the shapes of its tiles, its teams, and the room that they take."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from fusetrace.ir.analyses import VECTOR_BITS
+from fusetrace.ir.caching import computed_once
+from fusetrace.ir.schedule import Schedule, Tiles, Tiling
+from fusetrace.ir.target import WARP, Target, has_wgmma
+from fusetrace.ir.tensor_cores import HARDWARE_FP8, INSTRUCTION_BYTES, WARPGROUP, WARPGROUP_ROWS, OperandTile
+from fusetrace.passes.matmul.parts import Group, Parts, Side, extent_of
+
+WARP_ROWS = 16
+_WGMMA_OVERHEAD = 26
+"""ptxas wants this many registers for a `wgmma` beside its sums, within what the launch gives each thread."""
+_WIDEST_WGMMA = 256
+_LONGEST_PACKED_RUN = 32
+_COPIER_THREADS = 64
+"""For one operand's `cp.async`s."""
+
+
+@dataclass(frozen=True)
+class Geometry:
+    parts: Parts
+    schedule: Schedule
+    target: Target
+
+    @property
+    def tiles(self) -> Tiles:
+        assert self.schedule.tiles is not None
+        return self.schedule.tiles
+
+    @computed_once
+    def is_hopper(self) -> bool:
+        return has_wgmma(self.target)
+
+    @computed_once
+    def sides(self) -> tuple[Side, Side]:
+        """That of the rows, and that of the columns."""
+        left, right = self.parts.sides
+        return (right, left) if self.tiles.is_swapped else (left, right)
+
+    @computed_once
+    def lengths(self) -> dict[Group, int]:
+        """The tile's, along each group."""
+        return {tiling.axes: length for tiling, length in zip(self.schedule.tilings, self.tiles.extents, strict=True)}
+
+    @computed_once
+    def tilings(self) -> dict[Group, Tiling]:
+        return {tiling.axes: tiling for tiling in self.schedule.tilings}
+
+    @computed_once
+    def epilogue(self) -> Schedule:
+        return replace(self.schedule, tilings=self.schedule.tilings[:-1], tiles=None)
+
+    @computed_once
+    def operands(self) -> tuple[OperandTile, OperandTile]:
+        rows, columns = (
+            OperandTile(
+                side.dtype, len(side.values) * self.lines_of_one(side), self.tiles.extents[-1], side.is_transposed
+            )
+            for side in self.sides
+        )
+        return rows, columns
+
+    def lines_of_one(self, side: Side) -> int:
+        return math.prod(self.lengths[group] for group in side.groups)
+
+    def steps_per_tile(self, group: Group) -> int:
+        """Of the epilogue's serial loop."""
+        tiling = self.tilings[group]
+        return min(tiling.step, self.lengths[group] // tiling.tile)
+
+    def span(self, group: Group) -> int:
+        """How many tiles along the group a block does in a row, for a fold to cross them."""
+        return self.tilings[group].step // self.steps_per_tile(group)
+
+    @computed_once
+    def depth_steps(self) -> int:
+        return self.schedule.tilings[-1].step
+
+    @computed_once
+    def used_depth(self) -> int:
+        """A short sum does not multiply the zeros that fill its tile."""
+        unit = 8 * INSTRUCTION_BYTES // self.operands[0].dtype.bits
+        return min(self.tiles.extents[-1], -(-extent_of(self.parts.depth) // unit) * unit)
+
+    # The team that multiplies
+
+    @computed_once
+    def math_threads(self) -> int:
+        return WARP * math.prod(self.tiles.warps)
+
+    @computed_once
+    def strips(self) -> int:
+        """How many runs of 16 rows each warp has."""
+        return self.operands[0].lines // (WARP_ROWS * self.tiles.warps[0])
+
+    @computed_once
+    def warp_columns(self) -> int:
+        return self.operands[1].lines // self.tiles.warps[1]
+
+    @computed_once
+    def promotes(self) -> bool:
+        """Tensor cores keep only about 14 bits of a sum of fp8 products, so each step's sum is added in float32."""
+        return self.operands[0].dtype in HARDWARE_FP8
+
+    @computed_once
+    def sum_registers(self) -> int:
+        return self.strips * self.warp_columns // 2 * (1 + self.promotes)
+
+    @computed_once
+    def wgmma_columns(self) -> int:
+        """The widest instruction that divides the tile and fits in the launch's registers. 0 if there is none."""
+        columns, most = self.warp_columns, min(_WIDEST_WGMMA, 2 * (self.launch_registers - _WGMMA_OVERHEAD))
+        unit = WARPGROUP_ROWS if self.operands[1].is_transposed else 16 if columns > 32 else 8
+        return next((width for width in range(most // unit * unit, 0, -unit) if columns % width == 0), 0)
+
+    # The teams that load
+
+    def is_fetched(self, side: Side) -> bool:
+        """Whether the copy engine brings it."""
+        return side.is_plain and self.is_hopper
+
+    @computed_once
+    def loaders(self) -> dict[Side, Schedule | None]:
+        """For each side that threads load, how they are spread over its tile. None if they cannot be."""
+        return {side: self._loader(side) for side in self.sides if not self.is_fetched(side)}
+
+    def _loader(self, side: Side) -> Schedule | None:
+        depth, (inner, *outer) = self.parts.depth, side.groups
+        threads = _COPIER_THREADS if side.is_plain else self.tiles.loader_threads
+        stored = VECTOR_BITS // side.dtype.bits
+        if side.is_transposed:
+            order, widths = [inner, depth], [stored, 1]
+        elif (
+            side.is_along_lines
+        ):  # Each thread transposes a small square. Eight neighbours then fill a row of the tile.
+            order, widths = [depth, inner], [stored, self._per_vector(side)]
+        else:
+            order, widths = [depth, inner], [max(stored, self._per_vector(side)), 1]
+        groups = [*order, *outer]
+        tilings = spread_threads(groups, [self.lengths[group] for group in groups], widths + [1] * len(outer), threads)
+        if tilings is None:
+            return None
+        # A thread's terms are neighbours, so that those which are packed into one word share its load.
+        tilings = [
+            replace(each, rep=1, lane=each.rep) if each.axes == depth and side.is_transposed else each
+            for each in tilings
+        ]
+        tilings += [Tiling(group) for group in self.parts.batch]
+        return Schedule(
+            tuple(
+                replace(each, step=self.depth_steps)
+                if each.axes == depth
+                else replace(each, block=self.tilings[each.axes].block)
+                for each in tilings
+            ),
+            prefetch=self.depth_steps > 1 and not side.is_plain,
+        )
+
+    def _per_vector(self, side: Side) -> int:
+        """How many of the side's elements the widest load brings."""
+        if side.main is None:
+            return 1
+        elements = extent_of(self.parts.contiguity.broadcast.varies[side.values[0]])
+        packing = (
+            1
+            if side.is_along_lines
+            else max(1, elements // extent_of(self.parts.contiguity.broadcast.varies[side.main.value]))
+        )
+        return min(_LONGEST_PACKED_RUN, VECTOR_BITS // self.parts.section.values[side.main.value].dtype.bits * packing)
+
+    @computed_once
+    def has_fetcher(self) -> bool:
+        """Whether a team does nothing but ask the copy engine for boxes. Where there is a loader, that asks too."""
+        return not self.loaders
+
+    # The whole block
+
+    @computed_once
+    def threads(self) -> int:
+        loading = sum(loader.threads for loader in self.loaders.values() if loader)
+        return self.math_threads + loading + self.schedule.threads + WARPGROUP * self.has_fetcher
+
+    @computed_once
+    def launch_registers(self) -> int:
+        """For each thread. Each quarter of an SM holds whole warps."""
+        return min(248, self.target.registers_per_sm // (-(-self.threads // WARPGROUP) * WARPGROUP) // 8 * 8)
+
+    @computed_once
+    def result_pitch(self) -> int:
+        """With 8 elements of padding, the rows that a warp writes together are in different banks."""
+        return self.operands[1].lines + 8
+
+    @computed_once
+    def stage_bytes(self) -> int:
+        return sum(tile.lines * tile.depth * tile.dtype.bits // 8 for tile in self.operands)
+
+    @computed_once
+    def result_bytes(self) -> int:
+        return self.operands[0].lines * self.result_pitch * self.parts.result_dtype.bits // 8
+
+
+def spread_threads(
+    groups: Sequence[Group], lengths: Sequence[int], widths: Sequence[int], threads: int, most_first: int = 0
+) -> list[Tiling] | None:
+    """Tilings in which these threads cover a tile, with vectors of up to these widths. The first has the fastest."""
+    lanes = [math.gcd(length, width) for length, width in zip(lengths, widths, strict=True)]
+    while True:
+        tilings, left = [], threads
+        for group, length, lane in zip(groups, lengths, lanes, strict=True):
+            count = math.gcd(length // lane, left if tilings or not most_first else min(left, most_first))
+            tilings.append(Tiling(group, rep=length // lane // count, thread=count, lane=lane))
+            left //= count
+        if left == 1 or max(lanes) == 1:
+            return tilings if left == 1 else None
+        lanes[max(number for number, lane in enumerate(lanes) if lane > 1)] //= 2

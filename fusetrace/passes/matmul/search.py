@@ -1,0 +1,94 @@
+"""Ranks the schedules of a section with matrix products by their estimated times."""
+
+import bisect
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+
+from fusetrace.ir.analyses import Contiguity
+from fusetrace.ir.program import Rejected
+from fusetrace.ir.schedule import Schedule, Scheduled
+from fusetrace.ir.section import DotValue, Section
+from fusetrace.ir.target import Target
+from fusetrace.passes.matmul.candidates import outlines, with_epilogues
+from fusetrace.passes.matmul.cost import kernel_time
+from fusetrace.passes.matmul.demands import Demand, epilogue_demand, fixed_bytes, loader_demands, team_registers
+from fusetrace.passes.matmul.geometry import Geometry
+from fusetrace.passes.matmul.legality import MOST_SLOTS, check_matmul
+from fusetrace.passes.matmul.parts import Parts, take_apart
+
+_NO_EPILOGUE = Demand(0, 0, 0, 0, 0)
+_AMPLE_STAGES = 4
+_STEADY_MARGIN = 1.04
+"""The largest tile is kept unless another is this much faster, so that nearby numbers of rows share a kernel."""
+
+
+def has_products(section: Section) -> bool:
+    return bool(section.of_kind(DotValue))
+
+
+def best_matmul(contiguity: Contiguity, target: Target, *, may_split: bool) -> Scheduled | Rejected:
+    parts = take_apart(contiguity, target)
+    if isinstance(parts, Rejected):
+        return parts
+    found = _costed_candidates(parts, target, may_split, margin=_STEADY_MARGIN)
+    if not found:
+        return Rejected("no tile of its product holds all that its epilogue needs at once")
+    close = [each for each in found if each.microseconds <= _STEADY_MARGIN * found[0].microseconds]
+    return max(close, key=lambda each: _area(each.schedule))
+
+
+def ranked_matmuls(contiguity: Contiguity, target: Target, *, margin: float = 3.0) -> list[Scheduled]:
+    """The legal candidates, from the one that is expected to be fastest to about `margin` times its time."""
+    parts = take_apart(contiguity, target)
+    return [] if isinstance(parts, Rejected) else _costed_candidates(parts, target, False, margin)
+
+
+def with_matmul_schedule(contiguity: Contiguity, schedule: Schedule, target: Target) -> Scheduled | Rejected:
+    parts = take_apart(contiguity, target)
+    if isinstance(parts, Rejected):
+        return parts
+    geometry = Geometry(parts, schedule, target)
+    return check_matmul(geometry) or _scheduled(geometry, loader_demands(geometry), epilogue_demand(geometry))
+
+
+def _area(schedule: Schedule) -> int:
+    assert schedule.tiles is not None
+    return math.prod(schedule.tiles.extents[:-1])
+
+
+def _scheduled(geometry: Geometry, loaders: list[tuple[int, Demand]], epilogue: Demand) -> Scheduled:
+    time = kernel_time(geometry, loaders, epilogue)
+    return Scheduled(geometry.parts.contiguity, geometry.schedule, time, geometry.launch_registers)
+
+
+def _costed_candidates(parts: Parts, target: Target, may_split: bool, margin: float) -> list[Scheduled]:
+    """Tiles are tried in the order of their times without an epilogue, until that alone is too long."""
+    bounded = []
+    for outline in outlines(parts, target):
+        loaders = loader_demands(outline)
+        for roomy in _with_slots(outline, _NO_EPILOGUE):
+            if team_registers(roomy, [*loaders, (0, _NO_EPILOGUE)]) is not None:
+                bounded.append((kernel_time(roomy, loaders, _NO_EPILOGUE), outline, loaders))
+    found: list[Scheduled] = []
+    for bound, outline, loaders in sorted(bounded, key=lambda each: each[0]):
+        if found and bound > margin * found[0].microseconds:
+            break
+        for schedule in with_epilogues(outline):
+            epilogue = epilogue_demand(least := Geometry(parts, schedule, target))
+            for geometry in _with_slots(least, epilogue):
+                scheduled = _scheduled(geometry, loaders, epilogue)
+                is_promising = not found or scheduled.microseconds <= margin * found[0].microseconds
+                if is_promising and check_matmul(geometry, may_split=may_split) is None:
+                    bisect.insort(found, scheduled, key=lambda each: each.microseconds)
+    return found
+
+
+def _with_slots(geometry: Geometry, epilogue: Demand) -> Iterator[Geometry]:
+    """With as many stages as fit, and a second tile of results if that leaves enough. Nothing if two do not fit."""
+    room = geometry.target.shared_bytes_per_block - fixed_bytes(geometry, epilogue)
+    stages, fewer = room // geometry.stage_bytes, (room - geometry.result_bytes) // geometry.stage_bytes
+    has_second = fewer >= min(_AMPLE_STAGES, 2 * geometry.depth_steps)
+    if stages >= 2:
+        tiles = replace(geometry.tiles, stages=min(MOST_SLOTS, fewer if has_second else stages), results=1 + has_second)
+        yield replace(geometry, schedule=replace(geometry.schedule, tiles=tiles))
