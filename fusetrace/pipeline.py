@@ -22,6 +22,7 @@ from fusetrace.passes.control_flow.optimise import optimise_control_flow
 from fusetrace.passes.in_place import overwrite_dead_arrays
 from fusetrace.passes.index.matmul import index_section
 from fusetrace.passes.kernel.barriers import place_barriers
+from fusetrace.passes.kernel.pairs import pair_arithmetic
 from fusetrace.passes.kernel.prefetch import prefetch_loads
 from fusetrace.passes.kernel.shared_memory import allocate_shared_memory
 from fusetrace.passes.lower.routine import lower
@@ -60,13 +61,23 @@ PIPELINE = (
     Pass("in_place", overwrite_dead_arrays, checks.verify_bundles),
     pass_on_segments("index", index_section, checks.verify_indices),
     pass_on_segments("lower", lower, checks.verify_lowered),
+    pass_on_segments("pairs", pair_arithmetic, checks.verify_lowered),
     pass_on_segments("prefetch", prefetch_loads, checks.verify_lowered),
     pass_on_segments("shared_memory", allocate_shared_memory, checks.verify_allocated),
     pass_on_segments("barriers", place_barriers, checks.verify_synchronised),
     Pass("emit", _emit, checks.verify_plan),
 )
 
-_YIELDING_NAMES = ("control_flow", "updates", "contractions", "in_place", "prefetch", "shared_memory", "barriers")
+_YIELDING_NAMES = (
+    "control_flow",
+    "updates",
+    "contractions",
+    "in_place",
+    "pairs",
+    "prefetch",
+    "shared_memory",
+    "barriers",
+)
 """These passes came after the first release, so a user's pass may already have one of their names."""
 
 

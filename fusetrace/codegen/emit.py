@@ -12,7 +12,7 @@ from fusetrace.codegen.routine import define_routine, uses_atomic_add
 from fusetrace.codegen.scalar import prelude_files
 from fusetrace.codegen.tensor_cores import define_wgmma
 from fusetrace.ir.dtypes import DType
-from fusetrace.ir.kernel.ops import AccumulateOp, DotOp, KernelOp, MapOp, StoreOp, walk
+from fusetrace.ir.kernel.ops import AccumulateOp, DotOp, KernelOp, MapOp, PairOp, StoreOp, walk
 from fusetrace.ir.kernel.routine import Routine
 from fusetrace.ir.nodes import Graph, Map, Reducer, Scatter
 from fusetrace.ir.ops import OPS
@@ -150,6 +150,7 @@ def _definitions(every_op: Sequence[KernelOp]) -> Iterator[str]:
     used = {each.op for each in (*every_op, *nodes) if isinstance(each, MapOp | Map)}
     dtypes = {element for element in elements if isinstance(element, DType)} | {node.dtype for node in nodes}
     optional = ["folds.cuh"] * bool(reducers) + ["scatter.cuh"] * bool(combining)
+    optional += ["pairs.cuh"] * any(isinstance(op, PairOp) for op in every_op)
     dot = next((op for op in every_op if isinstance(op, DotOp)), None)
     if dot:
         optional += ["teams.cuh", "hopper.cuh" if dot.warpgroup_columns else "warp_dot.cuh"]

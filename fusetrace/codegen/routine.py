@@ -213,6 +213,8 @@ class _Printer:
 
     def _op(self, op: ops.KernelOp) -> Iterable[str]:
         match op:
+            case ops.PairOp():
+                return [self._in_pairs(op)]
             case ops.MapOp():
                 operands, dtypes = [self._text(each) for each in op.operands], [each.dtype for each in op.operands]
                 text = expression(op.op, operands, dtypes, op.result.dtype, op.attrs, rounded=op.is_rounded)
@@ -272,6 +274,22 @@ class _Printer:
             case ops.FenceOp():
                 return [f"{self._name(pack)}.stay_packed();" for pack in op.operands] or ["issue_loads();"]
         raise TypeError(f"there is no CUDA C for a {type(op).__name__}")
+
+    def _in_pairs(self, op: ops.PairOp) -> str:
+        place, function, kind = f"[&](int {op.digit.var})", f"{op.op}_pair", "float"
+        if op.least is not None:
+            function, kind = f"from_7_bits_pair<{op.least}>", "int"
+        if op.bits:
+            (pack,), index = op.operands, self._indices.index
+            function = "from_signed_bytes" if op.bits.is_signed else f"from_fields<{op.bits.width}, {op.least}>"
+            texts = [
+                f"halves_at({self._name(pack)}, {index(self._vector_start(pack) + op.bits.index)}, {index(op.bits.shift)})"
+            ]
+        else:
+            texts = list(map(self._text, op.operands))
+        operands = [f"{place} -> {kind} {{ return {text}; }}" for text in texts]
+        result = f"{place} -> float& {{ return {self._text(op.result)}; }}"
+        return f"in_pairs<{op.digit.var.extent}, {function}>({result}, {', '.join(operands)});"
 
     def _pack(self, op: ops.PackOp) -> str:
         (operand,), pack = op.operands, op.result

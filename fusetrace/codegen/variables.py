@@ -41,7 +41,7 @@ class Variable:
 
 
 def is_spelt_out(op: ops.KernelOp) -> bool:
-    if isinstance(op, ops.MapOp):
+    if isinstance(op, ops.MapOp) and not isinstance(op, ops.PairOp):
         return op.op == "convert" and keeps_its_register(op.operands[0].dtype, op.result.dtype, rounded=op.is_rounded)
     return isinstance(op, ops.ConstantOp) or (isinstance(op, ops.ExtractOp) and not op.result.is_packed)
 

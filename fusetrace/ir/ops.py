@@ -240,7 +240,7 @@ _ROWS = (
     _own("fast_reciprocal", 1, 1, _reciprocal, prelude=_FAST),
     _own("fast_div", 2, 6, lax.div, prelude=_FAST),
     _own("fast_logistic", 1, 4, lax.logistic, prelude=_FAST),
-    _own("fast_tanh", 1, 12, lax.tanh, prelude=_FAST),
+    _own("fast_tanh", 1, 2, lax.tanh, prelude=_FAST),
     # What tensor cores make of a float32.
     _own("round_to_tf32", 1, 1, lambda x: lax.reduce_precision(x, 8, 10), only=(F32,), prelude=_FAST),
     # With c = divisor_scale(s), x / s is refine_quotient(x * c, s * c, 1 / (s * c)), and all that needs s alone hoists.

@@ -15,6 +15,8 @@ _MOST_ROUTINES = 24
 """Differing sections in one kernel; more would make it slow to compile."""
 _LOOKBACK = 8
 _ROOMY_REGISTERS = 96
+_HUGE_BYTES = 1 << 30
+"""Sparing so much memory by overwriting an input is worth a launch."""
 
 
 class _OpenLaunch:
@@ -80,6 +82,8 @@ def bundle_launches(program: Program[Scheduled], target: Target) -> Program[Sche
         targets = [
             node.operands[0] for node in map(program.graph.__getitem__, segment.outputs) if isinstance(node, Scatter)
         ]
+        sizes = {program.graph[node].nbytes for node in segment.outputs}
+        targets += [node for node in segment.inputs if _HUGE_BYTES <= program.graph[node].nbytes in sizes]
         ready = max([-1, *(made_at[node] for node in segment.inputs), *(last_read_at[node] for node in targets)])
         later = (launch for launch in recent[-_LOOKBACK:] if launch.position > ready)
         home = next((launch for launch in later if bundler.join(launch, segment)), None)

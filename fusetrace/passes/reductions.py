@@ -26,6 +26,7 @@ from fusetrace.ir.nodes import (
     Reduce,
     Scan,
     Shape,
+    View,
     coordinates,
 )
 from fusetrace.ir.target import Target
@@ -50,7 +51,7 @@ def merge_reductions(graph: Graph, target: Target) -> Graph:
         elif isinstance(node, Reduce) and node.reducer.is_sum and node.dtype in (F32, F64):
             history.catch_up(builder)
             merged = _single_term(builder, node)
-            if merged is None and not _stays_on_chip(builder[node.operands[0]], node.axes, target):
+            if merged is None and not _stays_on_chip(builder, node, history, target):
                 merged = _one_pass(builder, node, history)
             if merged is None:
                 merged = _move_factors_out(builder, node, history)
@@ -94,11 +95,15 @@ class _History:
     def __init__(self) -> None:
         self.depth: list[int] = []
         self.after_sum: list[bool] = []
+        self.is_of_a_product: list[bool] = []
+        """It is made from a contraction's result, element by element."""
 
     def catch_up(self, builder: Builder) -> None:
         for node in builder.nodes[len(self.depth) :]:
             operands = () if isinstance(node, Call | Contract) else node.operands
             depth = max((self.depth[operand] for operand in operands), default=0)
+            inherits = isinstance(node, Map | View) and any(self.is_of_a_product[each] for each in operands)
+            self.is_of_a_product.append(inherits or isinstance(node, Contract))
             if isinstance(node, Fold):
                 self.depth.append(depth + 1)
                 self.after_sum.append(node.reducer.op not in ("max", "min"))
@@ -107,8 +112,14 @@ class _History:
                 self.after_sum.append(all(self.after_sum[each] for each in operands if self.depth[each] == depth))
 
 
-def _stays_on_chip(operand: Node, axes: Sequence[int], target: Target) -> bool:
-    """Whether clusters that each hold whole rows in registers can exist, and can fill the GPU."""
+def _stays_on_chip(builder: Builder, node: Reduce, history: _History, target: Target) -> bool:
+    """Whether clusters that each hold whole rows in registers can exist, and can fill the GPU.
+
+    Long rows of a matrix product are taken not to. Its kernel can reduce them a tile at a time, but only once.
+    """
+    operand, axes = builder[node.operands[0]], node.axes
+    if history.is_of_a_product[node.operands[0]] and operand.size // node.size > target.registers_per_sm // 4:
+        return False
     row = math.prod(operand.shape[axis] for axis in axes)
     together = min(_COALESCED_RUN, math.prod(operand.shape[max(axes) + 1 :]))
     per_block = target.registers_per_sm // 2

@@ -42,12 +42,14 @@ DEVICE float fast_div(float a, float b) {
   return (a * scale) * fast_reciprocal(b * scale);
 }
 
+// Within 2^-11 of the result, which is a sixteenth to an eighth of an ulp of bfloat16.
 DEVICE float fast_tanh(float x) {
-  const float far = fmaf(fast_reciprocal(1.0f + fast_exp2(fabsf(x) * (2 * log2_of_e))), -2.0f, 1.0f);
-  // That cancels near zero, where a minimax polynomial takes over.
-  const float square = x * x;
-  const float near = x * fmaf(fmaf(fmaf(-0.046700012f, square, 0.13255304f), square, -0.33330908f), square, 1.0f);
-  return fabsf(x) < 0.4375f ? near : copysignf(far, x);
+#ifdef __CUDA_ARCH__
+  asm("tanh.approx.f32 %0, %0;" : "+f"(x));
+  return x;
+#else
+  return tanhf(x);
+#endif
 }
 
 // To 10 bits of mantissa. Ties go to even, as they do in Hopper's copy engine, but before Hopper away from zero.

@@ -87,6 +87,26 @@ class MapOp(KernelOp):
     """If False, a narrow float keeps the bits of a float32, for a `PackOp` to round."""
 
 
+class BitField(NamedTuple):
+    """`width` bits of element `index` of a vector, from bit `shift` on."""
+
+    index: Index
+    shift: Index
+    width: int
+    is_signed: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class PairOp(MapOp):
+    """A map to bfloat16 that takes two neighbours along `digit` in one instruction. No loop runs over that digit."""
+
+    digit: Digit
+    least: int | None = None
+    """If it casts integers: they are this number plus at most 7 bits, or else signed bytes."""
+    bits: BitField | None = None
+    """Where those bits are, if the operand is the packed vectors that hold them."""
+
+
 # Changes of layout within a thread
 
 

@@ -45,6 +45,11 @@ def _expression(op: ops.KernelOp) -> str:
             return "mask"
         case ops.PositionOp():
             return f"position {operands} below {op.limit}"
+        case ops.PairOp():
+            operands += (
+                f"[{op.bits.index}], {op.bits.width} bits from {op.bits.shift}, plus {op.least}," if op.bits else ""
+            )
+            return f"{op.op} {operands} in pairs along {op.digit.var}"
         case ops.MapOp():
             return f"{op.op}{list(op.attrs) if op.attrs else ''} {operands}{' unrounded' * (not op.is_rounded)}"
         case ops.ExtractOp():

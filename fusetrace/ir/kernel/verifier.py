@@ -114,11 +114,12 @@ def _indices(op: ops.KernelOp) -> list[Index]:
 def _layout_problems(op: ops.KernelOp, around: tuple[Digit, ...]) -> Iterable[str]:
     if isinstance(op, (*_ELEMENTWISE, ops.AccumulateOp, ops.AbsorbOp)):
         own = {*op.result.layout.digits, *(op.over if isinstance(op, ops.FoldOp) else ())}
-        for value in op.reads:
+        for value in () if isinstance(op, ops.PairOp) and op.bits else op.reads:
             yield from (
                 f"the result lacks the digit {each} of {value}" for each in value.layout.digits if each not in own
             )
-        yield from (f"no loop runs over {each}" for each in own if each.is_in_thread and each not in around)
+        looped = (*around, op.digit) if isinstance(op, ops.PairOp) else around
+        yield from (f"no loop runs over {each}" for each in own if each.is_in_thread and each not in looped)
     if isinstance(op, ops.AccumulateOp | ops.ReduceOp):
         yield from (f"the result still has {each}" for each in op.over if each in op.result.layout.digits)
         if any(digit.is_in_thread != isinstance(op, ops.AccumulateOp) for digit in op.over):

@@ -45,6 +45,7 @@ from fusetrace.passes.simplify.shapes import varying_axes
 _SHORT_AXIS = 5
 """Reductions along axes this short, such as pooling windows, are written out term by term."""
 _MOST_ROWS = 8
+_MOST_PARTS = 4
 _MOST_PRODUCTS = 64
 """The most products that a thread writes out for each element that it loads."""
 _MOST_COPIES = 64
@@ -127,6 +128,8 @@ class _Aligner:
             copies = self._meet(self.wanted.pop(node_id, []))
             if len(copies) > _MOST_COPIES and self.body[node_id].operands:
                 return Rejected(f"one value would be computed at {len(copies)} different places")
+            if isinstance(self.body[node_id], Contract):
+                self._unroll_uneven_axes(copies)
             for at in copies:
                 self._pull(node_id, self.axes.resolve_all(at))
         self._unroll_short_transposed_axes()
@@ -156,6 +159,13 @@ class _Aligner:
             strides = {address.stride(var) for address in large}
             if len(strides) > 1 and strides & {1, -1}:
                 self.axes.unroll_if_short(var)
+
+    def _unroll_uneven_axes(self, copies: list[Coordinates]) -> None:
+        """A product that is read in halves, and also whole by a reduction, is then made only as those halves."""
+        used = [frozenset().union(*(index.variables for index in at)) for at in copies]
+        for var in sorted(frozenset().union(*used)):
+            if not all(var in each for each in used) and var.extent <= _MOST_PARTS:
+                self.axes.unroll((of(var),))
 
     def _unroll_packed_axes(self) -> None:
         """Unrolls a short summed axis that a product's largest array lacks, such as a weight's place in its word."""

@@ -21,6 +21,7 @@ from fusetrace.passes.matmul.parts import Group, Side, analysed, extent_of, only
 from fusetrace.passes.schedule.leading import growing_buffers
 
 _LOCAL: tuple[Piece, ...] = ("rep", "thread", "lane")
+_THREAD_OUTERMOST: tuple[Piece, ...] = ("thread", "rep", "lane")
 _LONGEST_VECTOR = 16
 
 
@@ -90,7 +91,9 @@ class TileWalk:
         for number, (group, tiling) in enumerate(zip(groups, schedule.tilings, strict=True)):
             step = loops.var(number, "step")
             steps = max(1, min(tiling.step, self.geometry.lengths[group] // tiling.tile))
-            local[group] = of(step) % steps * tiling.tile + number_of([loops.var(number, piece) for piece in _LOCAL])
+            # A thread's terms of the sum are neighbours, so that they can share a packed word or a scale.
+            pieces = _THREAD_OUTERMOST if group == self.geometry.parts.depth else _LOCAL
+            local[group] = of(step) % steps * tiling.tile + number_of([loops.var(number, piece) for piece in pieces])
             starts.append((step, number, self.start(group, of(step) // steps if group in tiles else None)))
         positions = tuple(start + local[group] for (*_, start), group in zip(starts, groups, strict=True))
         return replace(loops, positions=positions, step_starts=tuple(starts)), local

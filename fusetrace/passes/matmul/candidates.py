@@ -25,7 +25,7 @@ _MMA_SHAPES = (
     *((rows, columns, (4, 1)) for rows in (128, 64) for columns in (32, 16)),
 )  # fmt: skip
 """Each is rows, columns and warps."""
-_ELEMENTS_PER_STEP = (32, 16)
+_ELEMENTS_PER_STEP = (32, 16, 8)
 """For each thread of an epilogue."""
 _WIDEST_BAND, _BAND_BYTES = 16, 12 * MIB
 

@@ -5,17 +5,19 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from fusetrace.ir.analyses import VECTOR_BITS, Contiguity
+from fusetrace.ir.dtypes import BF16
 from fusetrace.ir.index import Var
 from fusetrace.ir.schedule import Schedule, Tiling, folded_by
-from fusetrace.ir.section import Access, FoldValue, Load, MapValue, Store
+from fusetrace.ir.section import Access, FoldValue, Load, MapValue
 from fusetrace.ir.spread import spread
 from fusetrace.ir.tensor_cores import WARPGROUP
+from fusetrace.passes.kernel.pairs import PAIRED_OPS
 from fusetrace.passes.matmul.geometry import Geometry
-from fusetrace.passes.matmul.parts import Side
+from fusetrace.passes.matmul.parts import Group, Side
 from fusetrace.passes.recomputation import instructions
 
 _BASE_REGISTERS = 30
-_WGMMA_REGISTERS, _MMA_REGISTERS = 24, 52
+_WGMMA_REGISTERS, _MMA_REGISTERS = 26, 52
 """Beside the sums. `mma.sync` needs its operands in registers too."""
 FETCHER_REGISTERS, _MOST_REGISTERS = 24, 232
 _ACCESS_INSTRUCTIONS, _STEP_INSTRUCTIONS, _SHUFFLE_INSTRUCTIONS = 2.5, 24, 3
@@ -36,7 +38,7 @@ class Demand(NamedTuple):
     """For the whole team's folds."""
 
 
-def demand_of(contiguity: Contiguity, schedule: Schedule, value_ids: Iterable[int]) -> Demand:
+def demand_of(contiguity: Contiguity, schedule: Schedule, value_ids: Iterable[int], depth: Group = ()) -> Demand:
     """For these values of a section, under a schedule with at most one serial loop."""
     section, varies = contiguity.section, contiguity.broadcast.varies
     patterns = {pattern.value: pattern for pattern in contiguity.patterns}
@@ -46,18 +48,18 @@ def demand_of(contiguity: Contiguity, schedule: Schedule, value_ids: Iterable[in
         value = section.values[value_id]
         axes = {*varies[value_id], *(value.axes if isinstance(value, FoldValue) else ())}
         tilings = [tiling for tiling in schedule.tilings if not axes.isdisjoint(tiling.axes)]
-        count = math.prod(_held(tiling, axes) for tiling in tilings)
+        count = math.prod(_held(tiling, axes, depth) for tiling in tilings)
         is_serial = any(tiling.step > 1 for tiling in tilings)
         work = count * instructions(value)
-        if isinstance(value, MapValue) and value.op == "convert" and value.dtype.bits == 16:
+        if isinstance(value, MapValue) and value.op in (*PAIRED_OPS, "convert") and value.dtype == BF16:
+            work = count * (0.5 + 1.5 * (value.op == "convert" and section.values[value.operands[0]].dtype.is_integer))
+        elif isinstance(value, MapValue) and value.op == "convert" and value.dtype.is_float:
             work = count
         elif isinstance(value, Access):
             pattern, words = patterns[value_id], count * value.dtype.bits / 32
             along = next((each.lane for each in tilings if pattern.fastest == each.axes[-1] and pattern.step == 1), 1)
             width = min(along, VECTOR_BITS // value.dtype.bits, along if value.buffer.is_tile else pattern.alignment)
-            work = count * (
-                _ACCESS_INSTRUCTIONS / width + (value.dtype.bits < 32) * (0.5 if isinstance(value, Store) else 1)
-            )
+            work = count * (_ACCESS_INSTRUCTIONS / width + (value.dtype.bits < 16))
             if isinstance(value, Load) and value.buffer.is_tile:
                 near += words
             elif isinstance(value, Load) and is_serial:
@@ -66,9 +68,9 @@ def demand_of(contiguity: Contiguity, schedule: Schedule, value_ids: Iterable[in
                 held += max(words, count / 2)
         elif isinstance(value, FoldValue) and value.family not in families:
             families.add(value.family)
-            combine = sum(bool(node.operands) for node in value.reducer.body.nodes)
+            combine = sum(bool(node.operands) for node in (value.reducer.ascending or value.reducer.body).nodes)
             folded = folded_by(schedule, value)
-            own = count // math.prod(_held(schedule.tilings[number], axes) for number in folded)
+            own = count // math.prod(_held(schedule.tilings[number], axes, depth) for number in folded)
             threads = spread([tiling.thread for tiling in schedule.tilings], folded)
             across = own * (math.log2(threads.lanes) + threads.parts - 1) * (combine + _SHUFFLE_INSTRUCTIONS)
             crosses_steps = any(schedule.tilings[number].step > 1 for number in folded)
@@ -84,13 +86,15 @@ def demand_of(contiguity: Contiguity, schedule: Schedule, value_ids: Iterable[in
     return Demand(each_step, once, math.ceil(registers), 4 * streamed, scratch)
 
 
-def _held(tiling: Tiling, axes: set[Var]) -> int:
+def _held(tiling: Tiling, axes: set[Var], depth: Group) -> int:
     """How many different elements a thread has along the tiling, of a value that varies over these axes."""
     repeats = 1
     for axis in reversed(tiling.axes):
         if axis in axes:
             break
         repeats *= axis.extent
+    if tiling.axes == depth:
+        return max(1, tiling.rep * tiling.lane // repeats)
     return max(1, tiling.lane // repeats) * (tiling.rep if repeats < tiling.tile else 1)
 
 
@@ -109,7 +113,7 @@ def _loader_demand(geometry: Geometry, side: Side, schedule: Schedule) -> Demand
     vectors = elements * side.dtype.bits / VECTOR_BITS
     if side.is_plain:
         return Demand(_STEP_INSTRUCTIONS + 2 * _ACCESS_INSTRUCTIONS * vectors, 0, _BASE_REGISTERS, 0, 0)
-    demand = demand_of(geometry.parts.contiguity, schedule, side.needed)
+    demand = demand_of(geometry.parts.contiguity, schedule, side.needed, geometry.parts.depth)
     storing = elements / 2 + _ACCESS_INSTRUCTIONS * vectors
     if geometry.depth_steps == 1:
         return demand._replace(each_step=demand.each_step + demand.once + storing, once=0)

@@ -1,5 +1,6 @@
 """What follows from a matrix product's schedule: the shapes of its tiles, its teams, and the room that they take."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -144,11 +145,11 @@ class Geometry:
         tilings = spread_threads(groups, [self.lengths[group] for group in groups], widths + [1] * len(outer), threads)
         if tilings is None:
             return None
-        # A thread's terms are neighbours, so that those which are packed into one word share its load.
-        tilings = [
-            replace(each, rep=1, lane=each.rep) if each.axes == depth and side.is_transposed else each
-            for each in tilings
-        ]
+        # The terms that are packed into one element share its load.
+        summed, packing = tilings[groups.index(depth)], self._packing(side)
+        if packing > 1:
+            lane = math.gcd(summed.rep * summed.lane, packing)
+            tilings[groups.index(depth)] = replace(summed, rep=summed.rep * summed.lane // lane, lane=lane)
         tilings += [Tiling(group) for group in self.parts.batch]
         return Schedule(
             tuple(
@@ -160,17 +161,15 @@ class Geometry:
             prefetch=self.depth_steps > 1 and not side.is_plain,
         )
 
+    def _packing(self, side: Side) -> int:
+        """How many neighbouring terms of the sum one element of the side's largest load serves."""
+        varies = self.parts.contiguity.broadcast.varies[side.main.value] if side.main else self.parts.depth
+        return extent_of(itertools.takewhile(lambda axis: axis not in varies, reversed(self.parts.depth)))
+
     def _per_vector(self, side: Side) -> int:
         """How many of the side's elements the widest load brings."""
-        if side.main is None:
-            return 1
-        elements = extent_of(self.parts.contiguity.broadcast.varies[side.values[0]])
-        packing = (
-            1
-            if side.is_along_lines
-            else max(1, elements // extent_of(self.parts.contiguity.broadcast.varies[side.main.value]))
-        )
-        return min(_LONGEST_PACKED_RUN, VECTOR_BITS // self.parts.section.values[side.main.value].dtype.bits * packing)
+        loaded = VECTOR_BITS // self.parts.section.values[side.main.value].dtype.bits if side.main else 1
+        return loaded if side.is_along_lines else min(_LONGEST_PACKED_RUN, loaded * self._packing(side))
 
     @computed_once
     def has_fetcher(self) -> bool:

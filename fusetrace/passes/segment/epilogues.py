@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
-from fusetrace.ir.nodes import Fold, Map, View, upstream
+from fusetrace.ir.nodes import Fold, Gather, Map, View, upstream
 from fusetrace.passes.min_cut import cheapest_cut
 from fusetrace.passes.segment.groups import Group
 from fusetrace.passes.segment.neighbourhood import Neighbourhood, downstream, statistics
@@ -55,7 +55,20 @@ def epilogues(around: Neighbourhood, heads: Collection[int], reader: Group) -> I
         loaded = frozenset(cheapest_cut(operands, prices, left))
         stored |= loaded & dependent
         if stored != set(heads):
-            yield Epilogue((tuple(sorted(stored)),), (reader,), before, (around.subgraphs.subgraph(left, loaded),))
+            yield Epilogue((tuple(sorted(stored)),), (reader,), before, _remainder(around, left, loaded))
+
+
+def _remainder(around: Neighbourhood, outputs: Sequence[int], loaded: frozenset[int]) -> tuple[Subgraph, ...]:
+    """Results that pick out a few elements get their own kernel, so that the other may overwrite the product."""
+    largest = max(around.nodes[each].size for each in outputs)
+
+    def only_picks(output: int) -> bool:
+        body = [around.nodes[each] for each in upstream(around.nodes, [output], loaded)]
+        is_small = around.nodes[output].size < largest and not any(isinstance(node, Fold) for node in body)
+        return is_small and any(isinstance(node, Gather) for node in body)
+
+    kinds = ([each for each in outputs if only_picks(each) == picks] for picks in (True, False))
+    return tuple(around.subgraphs.subgraph(kind, loaded) for kind in kinds if kind)
 
 
 def by_slices(around: Neighbourhood, head: int, readers: Sequence[Group]) -> Iterator[Epilogue]:

@@ -97,7 +97,8 @@ class Neighbourhood:
         """It loads those nodes, and whatever else is in memory and is not to be `computed`."""
         stop = _Where(lambda each: each in loaded or (each not in computed and self.fuser.is_in_memory(each)))
         inside = upstream(self.nodes, outputs, stop)
-        inputs = frozenset(each for node_id in inside for each in self.nodes[node_id].operands if each in stop)
+        used = (*outputs, *(each for node_id in inside for each in self.nodes[node_id].operands))
+        inputs = frozenset(each for each in used if each in stop)
         return self.subgraphs.subgraph(list(outputs), inputs)
 
     def waits_for_itself(self, replaced: Collection[Group], kernels: Iterable[Subgraph]) -> bool:

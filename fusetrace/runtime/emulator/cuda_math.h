@@ -41,6 +41,11 @@ static inline long long __mul64hi(long long a, long long b) { return (__int128)a
 static inline unsigned long long __umul64hi(unsigned long long a, unsigned long long b) {
   return (unsigned __int128)a * b >> 64;
 }
+static inline unsigned __byte_perm(unsigned low, unsigned high, unsigned selector) {
+  unsigned word = 0;
+  for (int i = 0; i < 4; ++i) word |= (((unsigned long long)high << 32 | low) >> 8 * (selector >> 4 * i & 7) & 0xff) << 8 * i;
+  return word;
+}
 static inline unsigned __funnelshift_l(unsigned low, unsigned high, unsigned by) {
   return ((unsigned long long)high << 32 | low) << (by & 31) >> 32;
 }
