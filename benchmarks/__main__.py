@@ -15,13 +15,15 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.calls import measure_runtime
-from benchmarks.cost_model import measure_candidates
+from benchmarks.cost_model import measure_candidates, measure_tiles
 from benchmarks.cost_model.fit import fit_report
+from benchmarks.cost_model.fit_tiles import fit_tiles_report
 from benchmarks.cost_model.regret import recosted, regret_report
 from benchmarks.harness.supervisor import Settings, supervise
 from benchmarks.harness.timing import TIMERS
 from benchmarks.kernels import measure_kernels
 from benchmarks.kernels.chart import chart
+from benchmarks.kernels.matmuls import MATMULS
 from benchmarks.kernels.sweep import SWEEP
 from benchmarks.kernels.workloads import WORKLOADS
 from benchmarks.report import one_line, problems, report
@@ -33,10 +35,12 @@ RESULTS_VERSION = 1
 SUITES = {
     "workloads": (measure_kernels.measure, WORKLOADS, "device time of the workloads, beside the memory floor"),
     "sweep": (measure_kernels.measure, SWEEP, "six families over many shapes, named like softmax/bf16/8192x4096"),
+    "matmuls": (measure_kernels.measure, MATMULS, "matrix products over many shapes, by default and forced to be ours"),
     "models": (measure_models.measure, MODEL_SPEEDUPS, "whole training steps"),
     "programs": (measure_programs.measure, measure_programs.NAMES, "whole programs and contractions, beside jax.jit"),
     "runtime": (measure_runtime.measure, measure_runtime.PARTS, "warm and first calls, new sizes, and memory"),
-    "candidates": (measure_candidates.measure, measure_kernels.CASES, "many schedules of each workload or point"),
+    "candidates": (measure_candidates.measure, WORKLOADS | SWEEP, "many schedules of each workload or point"),
+    "tiles": (measure_tiles.measure, MATMULS, "many schedules of each matrix product"),
 }
 
 
@@ -70,7 +74,7 @@ def make_parser() -> argparse.ArgumentParser:
             add(
                 "--fixed-sizes", action="store_true", help="time kernels that have the leading extent in their text too"
             )
-        if suite == "candidates":
+        if suite in ("candidates", "tiles"):
             command.set_defaults(repeats=3)
             add("--per-kind", type=positive, help="candidates of each kind of schedule, beside the leading ones")
         if suite == "programs":
@@ -118,6 +122,9 @@ def main(argv: Sequence[str]) -> int:
     options = parser.parse_args(argv)
     if options.suite in ("regret", "fit"):
         results = load(options.file, parser)
+        if (options.suite, results["suite"]) == ("fit", "tiles"):
+            print("\n\n".join(fit_tiles_report(results)))
+            return 0
         if results["suite"] != "candidates":
             parser.error(f"this needs the results of `candidates`, and {options.file} holds the {results['suite']}")
         parts = fit_report(results) if options.suite == "fit" else regret_report(recosted(results, options.jobs))
@@ -166,7 +173,7 @@ def main(argv: Sequence[str]) -> int:
                 break
             print(f"The measuring process did not start with --timer {timer}.", file=sys.stderr)
     print(report(results, kernels=options.kernels))
-    return 1 if problems(results["rows"], ["fusetrace", "tuned"]) else 0
+    return 1 if problems(results["rows"], ["fusetrace", "forced", "tuned"]) else 0
 
 
 def _timers_to_try(chosen: str, uses_torch: bool) -> list[str]:

@@ -8,6 +8,7 @@ from benchmarks.cost_model.regret import as_recorded, regret_report
 from benchmarks.harness.markdown import number, table
 from benchmarks.harness.supervisor import Row
 from benchmarks.targets import (
+    MATMUL_MARGIN,
     MODEL_FIRST_CALL_RATIO,
     MODEL_MEMORY_RATIO,
     MODEL_SPEEDUPS,
@@ -20,6 +21,7 @@ from benchmarks.targets import (
 from benchmarks.whole_programs.report_programs import programs_report, slowest_kernels
 
 LABELS = {
+    "forced": 'matmul="fusetrace"',
     "fusetrace": "fusetrace",
     "tuned": "autotuned",
     "fixed": "fixed sizes",
@@ -36,6 +38,8 @@ def report(results: Row, *, kernels: bool = False) -> str:
         "programs": programs_report,
         "runtime": _runtime,
         "candidates": _candidates,
+        "matmuls": _matmuls,
+        "tiles": _tiles,
     }
     body = suites[results["suite"]](results)
     details = _kernel_times(results) if kernels else []
@@ -154,6 +158,35 @@ def _sweep(results: Row) -> list[str]:
     ]
 
 
+def _matmuls(results: Row) -> list[str]:
+    timed = [row for row in results["rows"] if all(figure(row, by) for by in ("fusetrace", "forced", "xla"))]
+
+    def lags(row: Row, by: str) -> bool:
+        xla = figure(row, "xla")
+        return figure(row, by) > max(MATMUL_MARGIN * xla, xla + SWEEP_MARGIN_US)
+
+    def cell(row: Row, by: str) -> str:
+        speedup = number(figure(row, "xla") / figure(row, by))
+        return f"**{speedup}**" if lags(row, by) else speedup
+
+    lines = [[row["name"], number(figure(row, "xla"), 1), cell(row, "fusetrace"), cell(row, "forced")] for row in timed]
+    default, forced = (sum(lags(row, by) for row in timed) for by in ("fusetrace", "forced"))
+    return [
+        table(["Product", "jax.jit µs", "Speed-up", "Forced to be ours"], lines),
+        f"{len(timed)} of {len(results['rows'])} points ran. By default {default} are behind by more than both "
+        f"{MATMUL_MARGIN - 1:.0%} and {SWEEP_MARGIN_US} µs, and forced to be ours {forced}. Those are in bold.",
+    ]
+
+
+def _tiles(results: Row) -> list[str]:
+    lines = []
+    for row in (row for row in results["rows"] if "us" in row.get("candidates", [{}])[0]):
+        chosen, best = row["candidates"][0], min(each.get("us", math.inf) for each in row["candidates"])
+        times = (figure(row, "xla"), chosen["estimate_us"], chosen["us"], best)
+        lines.append([row["name"], str(len(row["candidates"])), *(number(each, 1) for each in times)])
+    return [table(["Product", "Candidates", "jax.jit µs", "Estimate", "Chosen", "Best"], lines)]
+
+
 def _models(results: Row) -> list[str]:
     lines, summary = [], []
     for row in results["rows"]:
@@ -233,7 +266,7 @@ def problems(rows: Iterable[Row], compilers: Iterable[str] = LABELS) -> list[str
         for by in compilers:
             if problem := figure(row, by, "error") or figure(row, by, "wrong"):
                 found.append(f"{row['name']}, {LABELS[by]}: {problem}")
-        candidates = (candidate for segment in row.get("segments", ()) for candidate in segment["candidates"])
+        candidates = (candidate for each in (row, *row.get("segments", ())) for candidate in each.get("candidates", ()))
         found += [f"{row['name']}: {each['error']}, under {each['schedule']}" for each in candidates if "error" in each]
     return found
 

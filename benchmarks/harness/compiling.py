@@ -20,6 +20,7 @@ from fusetrace.timing import Key
 COMPILERS: dict[str, Callable[..., Any]] = {
     "fusetrace": lambda fn, pipeline: fusetrace.jit(fn, fallback="error", pipeline=pipeline),
     "fixed": lambda fn, pipeline: fusetrace.jit(fn, fallback="error", pipeline=pipeline),
+    "forced": lambda fn, pipeline: fusetrace.jit(fn, fallback="error", pipeline=pipeline, matmul="fusetrace"),
     "xla": lambda fn, _: jax.jit(fn),
     "tuned": lambda fn, _: fusetrace.jit(fn, fallback="error", autotune=True),
 }

@@ -15,6 +15,7 @@ from benchmarks.harness.inputs import filler, make_inputs
 from benchmarks.harness.supervisor import Reporter, Row, Settings
 from benchmarks.harness.timing import device_times
 from benchmarks.harness.workers import passes_in_parallel, with_fixed_sizes
+from benchmarks.kernels.matmuls import MATMULS
 from benchmarks.kernels.sweep import SWEEP
 from benchmarks.kernels.torch_peer import TorchPeer
 from benchmarks.kernels.workloads import WORKLOADS, floor_bytes
@@ -25,11 +26,13 @@ from fusetrace.tuning.agreement import comparer
 COPY_BYTES = 1 << 30
 BATCH = 48
 """Cases whose inputs are on the device together, and which share a profiler session."""
+MATMUL_REST_SECONDS = 0.005
+"""Before each matrix product, which would otherwise run into the power limit."""
 TUNED_BATCH = 8
 """Tuning takes seconds for each, and results should keep arriving."""
 
 Case = tuple[Callable[..., Any], Sequence[Any]]
-CASES: dict[str, Callable[[], Case]] = WORKLOADS | SWEEP
+CASES: dict[str, Callable[[], Case]] = WORKLOADS | SWEEP | MATMULS
 
 
 def measure(names: Sequence[str], settings: Settings, reporter: Reporter) -> None:
@@ -39,6 +42,8 @@ def measure(names: Sequence[str], settings: Settings, reporter: Reporter) -> Non
         pipelines = {"fusetrace": stack.enter_context(passes_in_parallel(jobs)), "xla": None}
         if settings.fixed_sizes:
             pipelines["fixed"] = stack.enter_context(with_fixed_sizes(-(-jobs // 2)))
+        if MATMULS.keys() >= set(names):
+            pipelines["forced"] = pipelines["fusetrace"]
         reporter.machine(describe_machine(settings))
         size = TUNED_BATCH if settings.autotune else BATCH
         for start in range(0, len(names), size):
@@ -78,7 +83,7 @@ def measure_batch(
     for name, (fn, specs) in cases.items():
         row = rows[name] = {"name": name, "bytes": floor_bytes(fn, specs)}
         args, expected = jax.block_until_ready(make_inputs(specs)), None
-        for by in ("xla", "fusetrace", *["tuned"] * settings.autotune, *["fixed"] * settings.fixed_sizes):
+        for by in dict.fromkeys(("xla", *pipelines, *["tuned"] * settings.autotune)):
             built = compiled[name, by]
             if built.error:
                 row[by] = {"error": built.error}
@@ -107,7 +112,7 @@ def measure_batch(
     reporter.progress("timing")
     calls["copy", "xla"] = copy.call()
     try:
-        timings = device_times(calls, settings.repeats, settings.timer)
+        timings = device_times(calls, settings.repeats, settings.timer, MATMUL_REST_SECONDS * ("forced" in pipelines))
     except TimingError as error:
         for name in rows:
             reporter.row({"name": name, "error": str(error)})

@@ -9,8 +9,10 @@ from fusetrace.ir.nodes import Matmul
 from fusetrace.ir.target import Target, resolve_target
 from fusetrace.passes.in_place import overwrite_dead_arrays
 from fusetrace.passes.manager import Pass
+from fusetrace.passes.segment.segmenter import segment
 from fusetrace.pipeline import Pipeline
 from fusetrace.tuning.autotuner import Autotuner
+from fusetrace.tuning.products import TunedSegmenter
 from fusetrace.tuning.store import default_path
 
 Backend = Literal["auto", "cuda", "emulator"]
@@ -45,6 +47,9 @@ class Options:
         pipeline = self.pipeline or Pipeline.default()
         if self.tuning_file is None or "autotune" in pipeline.names:
             return pipeline
+        for step in pipeline:
+            if step.run is segment:
+                pipeline = pipeline.replace(Pass(step.name, TunedSegmenter(self.tuning_file, self.backend)))
         tuner = Pass("autotune", Autotuner(self.tuning_file, self.backend))
         following = (step.name for step in pipeline if step.run is overwrite_dead_arrays)
         return pipeline.insert(tuner, before=next(following, "index"))

@@ -1,4 +1,4 @@
-"""The one impure pass. It follows "bundle", so that it times the launches that will really run, and adds none."""
+"""Tunes schedules. This pass follows "bundle", so that it times the launches that will really run, and adds none."""
 
 import contextlib
 import functools
@@ -20,7 +20,7 @@ from fusetrace.tuning.slot import Slot, slots_of, with_works
 from fusetrace.tuning.store import TuningFile, warn
 from fusetrace.tuning.timing_run import Timer, time_candidates
 
-_one_at_a_time = threading.Lock()
+one_at_a_time = threading.Lock()
 """A process has one profiler, and it sees every thread's kernels."""
 
 
@@ -35,7 +35,7 @@ class Autotuner:
         alike: dict[str, list[Slot]] = {}
         for slot in {(slot.work, slot.threads): slot for slot in slots_of(program, target)}.values():
             alike.setdefault(str(slot.key), []).append(slot)
-        with _one_at_a_time:
+        with one_at_a_time:
             winners = self._winners([slots[0] for slots in alike.values()], target)
         works = {
             (slot.work, slot.threads): slot.pinned(winners[slots[0]])
@@ -50,10 +50,10 @@ class Autotuner:
         file = TuningFile(self.path)
         winners = {slot: saved for slot in slots if (saved := _saved_winner(slot, file))}
         missing = [slot for slot in slots if slot not in winners]
-        backend = "emulator" if self.backend == "emulator" else _backend_like(target)
+        backend = "emulator" if self.backend == "emulator" else backend_like(target)
         timer = timer_for(backend, target)
         if missing and timer is None:
-            _warn_that_nothing_is_timed(gpu_key(target))
+            warn_that_nothing_is_timed(gpu_key(target))
         elif missing and timer:
             with CompilePool(backend) as compile_pool, _progress_line() as show:
                 for number, slot in enumerate(missing, start=1):
@@ -69,7 +69,7 @@ def timer_for(backend: str, target: Target) -> Timer | None:
     return device_times if is_that_gpu else None
 
 
-def _backend_like(target: Target) -> str:
+def backend_like(target: Target) -> str:
     """That of the first GPU that the target describes, or else the emulator."""
     backends = (f"cuda:{ordinal}" for ordinal in gpu_ordinals())
     return next((backend for backend in backends if gpu_key(target_for(backend)) == gpu_key(target)), "emulator")
@@ -95,7 +95,7 @@ def _saved_schedules(slot: Slot, file: TuningFile) -> Iterator[Callable[[], Sche
     for entry in file.find(slot.key):
         yield functools.partial(schedule_from, entry.get("schedule"), slot.work.section)
     segment = next(each for each in slot.launch.segments if each.work == slot.work)
-    former = None if file.is_empty else former_section(slot.graph, segment)
+    former = None if file.is_empty or slot.work.schedule.tiles else former_section(slot.graph, segment)
     if former and segment_key(former) != slot.key["segment"]:
         for entry in file.find(slot.key | {"segment": segment_key(former)}):
             yield functools.partial(migrated, entry.get("schedule"), former, slot.work, slot.target)
@@ -123,7 +123,7 @@ def _tune(
 
 
 @functools.cache
-def _warn_that_nothing_is_timed(gpu: str) -> None:
+def warn_that_nothing_is_timed(gpu: str) -> None:
     warn(f"this function is not running on a GPU of its target ({gpu}), so segments with no saved winner keep their "
          "default schedules")  # fmt: skip
 

@@ -4,7 +4,7 @@ import hashlib
 from dataclasses import MISSING, fields
 from typing import Any
 
-from fusetrace.ir.schedule import PIECES, Schedule, Tiling
+from fusetrace.ir.schedule import PIECES, Schedule, Tiles, Tiling
 from fusetrace.ir.section import Section
 from fusetrace.ir.target import Target
 
@@ -26,11 +26,14 @@ def gpu_key(target: Target) -> str:
 def schedule_record(schedule: Schedule) -> dict[str, Any]:
     """Its fields, without those that have their default value. Axes go by name."""
     tilings = [{"axes": [axis.name for axis in each.axes]} | _changed_fields(each) for each in schedule.tilings]
-    return {"tilings": tilings} | _changed_fields(schedule)
+    tiles = {"tiles": _changed_fields(schedule.tiles, and_required=True)} if schedule.tiles else {}
+    return {"tilings": tilings} | _changed_fields(schedule) | tiles
 
 
-def _changed_fields(value: Schedule | Tiling) -> dict[str, Any]:
-    found = ((field, getattr(value, field.name)) for field in fields(value) if field.default is not MISSING)
+def _changed_fields(value: Schedule | Tiling | Tiles, *, and_required: bool = False) -> dict[str, Any]:
+    found = (
+        (field, getattr(value, field.name)) for field in fields(value) if and_required or field.default is not MISSING
+    )
     return {
         field.name: list(held) if isinstance(held, tuple) else held for field, held in found if held != field.default
     }
@@ -43,13 +46,17 @@ def schedule_from(record: Any, section: Section) -> Schedule:
         tilings = tuple(
             Tiling(**each | {"axes": tuple(axes[name] for name in each["axes"])}) for each in record["tilings"]
         )
-        settings: Any = {name: tuple(value) if isinstance(value, list) else value for name, value in record.items()}
-        schedule = Schedule(**settings | {"tilings": tilings})
+        tiles = Tiles(**_with_tuples(record["tiles"])) if "tiles" in record else None
+        schedule = Schedule(**_with_tuples(record) | {"tilings": tilings, "tiles": tiles})
         numbers = [*schedule.kept, *schedule.staged, *(getattr(each, piece) for each in tilings for piece in PIECES)]
-    except (KeyError, TypeError) as error:
+    except (AttributeError, KeyError, TypeError) as error:
         raise ValueError(f"it is not a schedule of this segment ({type(error).__name__}: {error})") from None
     numbers += [] if schedule.align_to is None else [schedule.align_to]
     flags = (schedule.keep_in_shared, schedule.prefetch)
     if any(type(number) is not int for number in numbers) or any(type(flag) is not bool for flag in flags):
         raise ValueError("one of its fields has the wrong type")
     return schedule
+
+
+def _with_tuples(record: Any) -> Any:
+    return {name: tuple(value) if isinstance(value, list) else value for name, value in record.items()}

@@ -1,7 +1,7 @@
 """The places in a program where a schedule can be chosen without changing which segments share a launch."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import PurePath
 from typing import Any
@@ -12,6 +12,7 @@ from fusetrace.ir.plan import Plan
 from fusetrace.ir.program import Bundle, Program, Rejected
 from fusetrace.ir.schedule import Schedule, Scheduled
 from fusetrace.ir.target import Target
+from fusetrace.passes.matmul.search import ranked_matmuls
 from fusetrace.passes.planner import modest_target
 from fusetrace.passes.schedule.edit import with_schedule
 from fusetrace.passes.schedule.search import ranked_schedules
@@ -52,7 +53,11 @@ class Slot:
     def rivals(self) -> list[Schedule]:
         """The candidates to time against the present schedule."""
         target = self.target if self.threads is None else modest_target(self.target)
-        ranked = ranked_schedules(self.work.contiguity, target, threads=self.threads, breadth=_BREADTH)
+        ranked: Iterable[Scheduled]
+        if self.work.schedule.tiles:
+            ranked = ranked_matmuls(self.work.contiguity, target)
+        else:
+            ranked = ranked_schedules(self.work.contiguity, target, threads=self.threads, breadth=_BREADTH)
         chosen = varied(ranked, leading=_LEADING, per_kind=_PER_KIND, most=_MOST)
         return [each.schedule for each in chosen if each.schedule != self.work.schedule]
 

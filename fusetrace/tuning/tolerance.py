@@ -10,7 +10,7 @@ from jax import lax
 
 from fusetrace.ir import interpreter
 from fusetrace.ir.index import flatten
-from fusetrace.ir.nodes import Fold, Graph, Map, Partial, Reduce, Scatter
+from fusetrace.ir.nodes import Contract, Fold, Graph, Map, Partial, PartialContract, Reduce, Scatter
 from fusetrace.tuning.agreement import FLOAT32_TOLERANCE, epsilon
 
 _NEVER_ROUND = ("max", "min", "select")
@@ -21,7 +21,9 @@ def tolerances(graph: Graph) -> list[float]:
     found: list[float] = []
     for node in graph.nodes:
         tolerance = max((found[operand] for operand in node.operands), default=0.0)
-        if isinstance(node, Fold) and _rounds(node.reducer.body):
+        if (isinstance(node, Fold) and _rounds(node.reducer.body)) or (
+            isinstance(node, Contract) and node.dtype.is_float
+        ):
             tolerance = max(tolerance, FLOAT32_TOLERANCE)
         elif isinstance(node, Scatter) and node.combiner and not node.unique and _rounds(node.combiner):
             collisions = max(1.0, graph[node.operands[1]].size / node.size)
@@ -35,7 +37,7 @@ def _rounds(combiner: Graph) -> bool:
 
 
 def needs_settling(graph: Graph) -> bool:
-    return any(isinstance(graph[output], Partial | Scatter) for output in graph.outputs)
+    return any(isinstance(graph[output], Partial | PartialContract | Scatter) for output in graph.outputs)
 
 
 def settled(graph: Graph, args: Sequence[Any], results: Sequence[Any]) -> list[Any]:
@@ -50,6 +52,8 @@ def settled(graph: Graph, args: Sequence[Any], results: Sequence[Any]) -> list[A
                 shape=node.shape[1:], dtype=node.dtype, reducer=node.reducer, axes=(0,), result=node.result
             )
             return interpreter.evaluate(combine, [parts[node.family, each] for each in range(len(node.operands))])
+        if isinstance(node, PartialContract):
+            return by_node[output].sum(0)
         if isinstance(node, Scatter) and (node.combiner is None or node.unique):
             return lax.select(_update_counts(graph, node, args) > 1, jnp.zeros_like(by_node[output]), by_node[output])
         return by_node[output]

@@ -50,8 +50,8 @@ def address(scheduled: Scheduled, loops: Loops, in_tiles: Mapping[int, tuple[Buf
                 tile, value = stage(original, loops, f"tile{len(copies)}")
                 copies.append(tile)
         varying = {var for operand in value.operands for var in levels[operand]}
-        if isinstance(value, Store) and value_id in in_tiles:
-            varying.update(loops.serial)  # Each step fills another slot, even with the same values.
+        if value_id in in_tiles:
+            varying.update(loops.serial)  # At the same address, the next step may find another tile.
         if isinstance(original, ScatterStore):
             # Each repeat counts, also one of the same value at the same address.
             varying |= {var for axis in original.axes for var in axes[axis].variables}

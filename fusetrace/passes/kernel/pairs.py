@@ -1,7 +1,7 @@
 """Does bfloat16 arithmetic on two elements at once, which gives the same bits in half the instructions.
 
-That pays around matrix products, where instructions and not memory set the pace. Other kernels are left as they are,
-since a whole vector must then be in registers at each op.
+That pays around matrix products and in unpacking weights, where instructions and not memory set the pace. Other kernels
+are left as they are, since a whole vector must then be in registers at each op.
 """
 
 import itertools
@@ -38,9 +38,7 @@ def has_pairs(target: Target) -> bool:
 
 
 def pair_arithmetic(routine: Routine, target: Target) -> Routine:
-    every_op = list(walk(routine.body))
-    has_products = any(isinstance(op, DotOp) or (isinstance(op, AccumulateOp) and op.is_dot) for op in every_op)
-    if not (has_products and has_pairs(target)):
+    if not (has_pairs(target) and any(isinstance(op, DotOp) or _widens_integers(op) for op in walk(routine.body))):
         return routine
     return replace(routine, body=tuple(_Pairing(routine.body).region(routine.body)))
 
@@ -114,4 +112,8 @@ def _is_vector_loop(loop: UnrolledOp) -> bool:
 def _is_pairable(op: KernelOp, digit: Digit) -> bool:
     if not (isinstance(op, MapOp) and op.result.dtype == BF16 and digit in op.result.layout.digits):
         return False
-    return op.op in PAIRED_OPS or (op.op == "convert" and op.operands[0].dtype.is_integer)
+    return op.op in PAIRED_OPS or _widens_integers(op)
+
+
+def _widens_integers(op: KernelOp) -> bool:
+    return isinstance(op, MapOp) and op.op == "convert" and op.result.dtype == BF16 and op.operands[0].dtype.is_integer

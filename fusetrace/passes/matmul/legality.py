@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 
 from fusetrace.ir.program import Rejected
+from fusetrace.ir.schedule import PIECES
 from fusetrace.ir.section import FoldValue, Store
 from fusetrace.ir.target import MOST_BLOCKS
 from fusetrace.ir.tensor_cores import LONGEST_BOX, SWIZZLE_ROWS, WARPGROUP
@@ -26,12 +27,22 @@ def _form(geometry: Geometry) -> Iterator[str]:
     if tiles is None:
         yield "a section with matrix products needs `tiles`"
         return
+    if not (isinstance(tiles.extents, tuple) and isinstance(tiles.warps, tuple) and isinstance(tiles.is_swapped, bool)):
+        yield "the `extents` and `warps` of its `tiles` must be tuples, and `is_swapped` True or False"
     groups = [tiling.axes for tiling in schedule.tilings]
     if groups[-1:] != [parts.depth] or sorted(groups[:-1]) != sorted(parts.groups) or len(tiles.extents) != len(groups):
         yield "it must keep its tilings' axes, the summed ones last, and a tile's extent for each"
-    counts = (*tiles.extents, *tiles.warps, tiles.stages, tiles.results, tiles.loader_threads, tiles.band)
+    counts = (
+        *(getattr(tiling, piece) for tiling in schedule.tilings for piece in PIECES),
+        *tiles.extents,
+        *tiles.warps,
+        tiles.stages,
+        tiles.results,
+        tiles.loader_threads,
+        tiles.band,
+    )
     if len(tiles.warps) != 2 or not all(type(count) is int and count > 0 for count in counts):
-        yield "the numbers of its `tiles` must be integers of at least 1"
+        yield "its pieces and the numbers of its `tiles` must be integers of at least 1"
     if (
         schedule.kept
         or schedule.staged

@@ -38,7 +38,7 @@ def best_matmul(contiguity: Contiguity, target: Target, *, may_split: bool) -> S
     return max(close, key=lambda each: _area(each.schedule))
 
 
-def ranked_matmuls(contiguity: Contiguity, target: Target, *, margin: float = 3.0) -> list[Scheduled]:
+def ranked_matmuls(contiguity: Contiguity, target: Target, *, margin: float = 1.5) -> list[Scheduled]:
     """The legal candidates, from the one that is expected to be fastest to about `margin` times its time."""
     parts = take_apart(contiguity, target)
     return [] if isinstance(parts, Rejected) else _costed_candidates(parts, target, False, margin)

@@ -1,0 +1,102 @@
+"""Fits the constants of the cost model for matrix products to measured tiles. This needs no GPU."""
+
+import math
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass, fields, replace
+
+import numpy as np
+from scipy.optimize import least_squares
+
+from benchmarks.cost_model.measure_tiles import product_slot
+from benchmarks.harness.markdown import number, table
+from benchmarks.harness.supervisor import Row
+from fusetrace.ir.costs import MatmulCosts
+from fusetrace.ir.target import Target
+from fusetrace.passes.matmul.cost import kernel_time
+from fusetrace.passes.matmul.demands import epilogue_demand, loader_demands
+from fusetrace.passes.matmul.geometry import Geometry
+from fusetrace.passes.matmul.parts import take_apart
+from fusetrace.tuning.records import schedule_from
+
+_NAMES = [each.name for each in fields(MatmulCosts) if not each.name.startswith(("library", "mma_sync", "combine"))]
+"""The others do not act on a Hopper kernel's own time."""
+_PRIOR_WEIGHT, _OUTLIER, _ITERATIONS = 0.15, 0.05, 20
+
+
+@dataclass(frozen=True)
+class Sample:
+    """One product's measured candidates."""
+
+    geometries: list[Geometry]
+    us: np.ndarray
+
+    def estimates(self, target: Target) -> np.ndarray:
+        geometries = (replace(each, target=target) for each in self.geometries)
+        return np.array([kernel_time(each, loader_demands(each), epilogue_demand(each)) for each in geometries])
+
+
+def samples(results: Row) -> list[Sample]:
+    """The recorded constants make the compiler choose the kernel that was measured."""
+    recorded, found = results["machine"]["target"], []
+    known = {each.name for each in fields(MatmulCosts)}
+    matmul = {name: value for name, value in recorded["costs"]["matmul"].items() if name in known}
+    target = Target(**recorded | {"costs": recorded["costs"] | {"matmul": matmul}})
+    for row in (row for row in results["rows"] if "candidates" in row):
+        slot = product_slot(row["name"], target)
+        timed = [each for each in row["candidates"] if "us" in each and not each["spill_bytes"]]
+        if slot and timed and row["key"] == slot.key["segment"]:
+            parts = take_apart(slot.work.contiguity, target)
+            schedules = (schedule_from(each["schedule"], slot.work.section) for each in timed)
+            found.append(
+                Sample([Geometry(parts, each, target) for each in schedules], np.array([each["us"] for each in timed]))
+            )
+    return found
+
+
+def fitted(measured: Sequence[Sample], target: Target) -> Target:
+    start = np.array([getattr(target.costs.matmul, name) for name in _NAMES])
+
+    def scaled(log_factors: np.ndarray) -> Target:
+        values = dict(zip(_NAMES, (start * np.exp(log_factors)).tolist(), strict=True))
+        return replace(target, costs=replace(target.costs, matmul=replace(target.costs.matmul, **values)))
+
+    def residuals(log_factors: np.ndarray) -> np.ndarray:
+        errors = (np.log(sample.estimates(scaled(log_factors)) / sample.us) for sample in measured)
+        return np.concatenate([*errors, _PRIOR_WEIGHT * log_factors])
+
+    return scaled(
+        least_squares(residuals, np.zeros(len(_NAMES)), loss="soft_l1", f_scale=_OUTLIER, max_nfev=_ITERATIONS).x
+    )
+
+
+def fit_tiles_report(results: Row) -> list[str]:
+    if len(measured := samples(results)) < 2:
+        return ["A fit needs the candidates of at least two products that the compiler still makes."]
+    present = replace(measured[0].geometries[0].target, costs=Target().costs)
+    half, whole = fitted(measured[::2], present), fitted(measured, present)
+
+    def line(name: str, judged: Sequence[Sample], target: Target) -> list[str]:
+        errors = np.concatenate([np.log(sample.estimates(target) / sample.us) for sample in judged])
+        regret = statistics.geometric_mean(
+            each.us[np.argmin(each.estimates(target))] / each.us.min() for each in judged
+        )
+        return [
+            name,
+            str(len(judged)),
+            str(len(errors)),
+            number(math.exp(np.median(np.abs(errors))), 3),
+            number(regret, 3),
+        ]
+
+    lines = [
+        line("Today's", measured, present),
+        line("Fitted to all", measured, whole),
+        line("Today's, on one half", measured[1::2], present),
+        line("Fitted to the other half", measured[1::2], half),
+    ]
+    constants = "".join(f"    {name}={getattr(whole.costs.matmul, name):.3g},\n" for name in _NAMES)
+    return [
+        table(["Constants", "Products", "Candidates", "Median error", "Mean regret"], lines),
+        f"MatmulCosts(\n{constants})",
+    ]

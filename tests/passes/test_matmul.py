@@ -1,0 +1,42 @@
+"""Matrix products on tensor cores: their values on both instruction sets, and who is chosen to run them."""
+
+import dataclasses
+
+import jax
+import numpy as np
+import pytest
+
+import fusetrace as ft
+from tests.passes.matmul_cases import CASES
+
+# With so few SMs every block does several tiles, and the rings wrap around.
+TARGETS = {
+    "wgmma": ft.Target(sm_count=4),
+    "mma_sync": dataclasses.replace(ft.Target.named("sm_80"), sm_count=4),
+}
+
+
+def assert_exact(got, wanted):
+    for ours, theirs in zip(jax.tree.leaves(got), jax.tree.leaves(wanted), strict=True):
+        assert ours.dtype == theirs.dtype
+        np.testing.assert_array_equal(np.asarray(ours, np.float64), np.asarray(theirs, np.float64))
+
+
+def on_the_cpu(fn, arguments):
+    return jax.jit(fn, compiler_options={"xla_allow_excess_precision": False})(
+        *jax.device_put(arguments, jax.devices("cpu")[0])
+    )
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("name", CASES)
+def test_products_of_small_integers_are_exact(name, target):
+    case = CASES[name]
+    arguments = case.arguments()
+    jitted = ft.jit(case.fn, matmul="fusetrace", target=TARGETS[target], fallback="error")
+    lowered = jitted.lower(*arguments)
+    assert set(lowered.library_calls) <= {"scan"}
+    assert any("matmul" in kernel.name for kernel in lowered.kernels)
+    assert_exact(jitted(*arguments), on_the_cpu(case.fn, arguments))
+    if target == "wgmma" and case.kernels:
+        assert len(lowered.kernels) == case.kernels
