@@ -117,7 +117,7 @@ class AddressedMatmul(HashedOnce):
     operands: tuple[Operand, Operand]
     """That of the tile's rows, and that of its columns."""
     results: Buffer
-    """The tile of the finished products. It is row-major, with padded rows."""
+    """The tile of the finished products. Its rows are padded."""
     epilogue: Addressed
 
     @property

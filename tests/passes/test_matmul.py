@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import fusetrace as ft
+from fusetrace.passes.matmul.search import ranked_matmuls
 from tests.passes.matmul_cases import CASES
 
 # With so few SMs every block does several tiles, and the rings wrap around.
@@ -40,3 +41,19 @@ def test_products_of_small_integers_are_exact(name, target):
     assert_exact(jitted(*arguments), on_the_cpu(case.fn, arguments))
     if target == "wgmma" and case.kernels:
         assert len(lowered.kernels) == case.kernels
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("name", ["residual", "column_sums", "int8_weights", "nibbles_along_the_sum", "f32_tn"])
+def test_other_tiles_give_the_same_values(name, target):
+    case, gpu = CASES[name], TARGETS[target]
+    arguments = case.arguments()
+    lowered, wanted = ft.jit(case.fn, matmul="fusetrace", target=gpu).lower(*arguments), on_the_cpu(case.fn, arguments)
+    number, segment = next(
+        pair for pair in enumerate(lowered.stages["schedule"].segments()) if pair[1].work.schedule.tiles
+    )
+    ranked = ranked_matmuls(segment.work.contiguity, gpu, margin=4)
+    kinds = {(each.schedule.tiles.is_swapped, each.schedule.tiles.warps): each.schedule for each in ranked}
+    assert len(kinds) > 1
+    for schedule in list(kinds.values())[:4]:
+        assert_exact(lowered.reschedule({number: schedule}).compile()(*arguments), wanted)

@@ -35,8 +35,7 @@ def index_section(scheduled: Scheduled, target: Target) -> Addressed | Addressed
         _operand(walk, side, tile, name)
         for side, tile, name in zip(geometry.sides, geometry.operands, ("left", "right"), strict=True)
     )
-    size = geometry.operands[0].lines * geometry.result_pitch
-    results = Buffer("products", geometry.parts.result_dtype, size, is_tile=True)
+    results = Buffer("products", geometry.parts.result_dtype, geometry.result_size, is_tile=True)
     return AddressedMatmul(scheduled, (rows, columns), results, _epilogue(walk, results))
 
 
@@ -111,7 +110,7 @@ def _epilogue(walk: TileWalk, results: Buffer) -> Addressed:
     in_tiles = {}
     for number, value_id in enumerate(parts.results):
         row, column = (walk.line(side, number * (side is parts.sides[1]), local) for side in geometry.sides)
-        in_tiles[value_id] = results, row * geometry.result_pitch + column
+        in_tiles[value_id] = results, geometry.result_address(row, column)
     return address(_as_scheduled(parts.epilogue, geometry.epilogue), loops, in_tiles)
 
 

@@ -94,13 +94,19 @@ class Multiplier:
         row = self._first_row() + in_strip + half * 8 + of(self._row.var)
         column = of(self._across.var) * geometry.warp_columns + group * 8 + of(self._pair.var) * 2
 
-        rounds = results.dtype != sums.dtype
-        narrow, pairs, pack = (
-            Value(self._names.fresh(stem), results.dtype, self._layout, is_packed=stem == "bits")
-            for stem in ("narrow", "pairs", "bits")
-        )
+        # Where a thread's two columns are not neighbours in memory, each is a vector by itself.
+        is_paired, rounds = not geometry.are_results_transposed, results.dtype != sums.dtype
+        layout = self._layout if is_paired else Layout((*self._layout.digits, Digit(Var("only", 1), Level.VECTOR)))
+        narrow = Value(self._names.fresh("narrow"), results.dtype, self._layout)
+        vectors, pack = (Value(self._names.fresh(stem), results.dtype, layout) for stem in ("vectors", "bits"))
+        pack, within = replace(pack, is_packed=True), of(element.var) * is_paired
         each: list[KernelOp] = [MapOp(results=(narrow,), operands=(sums,), op="convert", is_rounded=False)] * rounds
-        each.append(InsertOp(results=(pairs,), operands=(narrow if rounds else sums,), offsets=(of(element.var),)))
-        store = StoreOp(operands=(results, pack), index=row * geometry.result_pitch + column, chunks=(Chunk(0, 2),))
-        packing = PackOp(results=(pack,), operands=(pairs,), rounds=rounds)
-        return unrolled(outer, [*unrolled([element], each), packing, store])
+        each.append(InsertOp(results=(vectors,), operands=(narrow if rounds else sums,), offsets=(within,)))
+        address = geometry.result_address(row, column + of(element.var) - within)
+        storing = [
+            PackOp(results=(pack,), operands=(vectors,), rounds=rounds),
+            StoreOp(operands=(results, pack), index=address, chunks=(Chunk(0, 1 + is_paired),)),
+        ]
+        return unrolled(
+            outer, [*unrolled([element], each), *storing] if is_paired else unrolled([element], each + storing)
+        )

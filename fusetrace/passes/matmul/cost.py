@@ -48,7 +48,8 @@ def kernel_time(geometry: Geometry, loaders: Sequence[tuple[int, Demand]], epilo
         step = step if not demand.streamed_bytes else max(step, latency) if steps > 1 else step + latency
         loading = max(loading, steps * step + latency * (steps > 1 and demand.streamed_bytes > 0))
         issued += steps * demand.each_step * threads / WARPGROUP
-    handing_over = geometry.result_bytes / _SHARED_BYTES_PER_CYCLE * costs.handover_share + costs.tile_cycles
+    stored = geometry.result_size * (4 if geometry.are_results_transposed else geometry.parts.result_dtype.bits / 8)
+    handing_over = stored / _SHARED_BYTES_PER_CYCLE * costs.handover_share + costs.tile_cycles
     multiplying = steps * _step_cycles(geometry, latency) + handing_over
     # With one tile of results, the next cannot be handed over until the epilogue is done with it.
     finishing += handing_over * (geometry.tiles.results == 1)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 from fusetrace.ir.analyses import VECTOR_BITS
 from fusetrace.ir.caching import computed_once
+from fusetrace.ir.index import Index
 from fusetrace.ir.schedule import Schedule, Tiles, Tiling
 from fusetrace.ir.target import WARP, Target, has_wgmma
 from fusetrace.ir.tensor_cores import HARDWARE_FP8, INSTRUCTION_BYTES, WARPGROUP, WARPGROUP_ROWS, OperandTile
@@ -189,9 +190,23 @@ class Geometry:
         return min(248, self.target.registers_per_sm // (-(-self.threads // WARPGROUP) * WARPGROUP) // 8 * 8)
 
     @computed_once
-    def result_pitch(self) -> int:
-        """With 8 elements of padding, the rows that a warp writes together are in different banks."""
+    def are_results_transposed(self) -> bool:
+        """The tile of results is contiguous along whichever side the epilogue's fastest threads follow."""
+        return self.schedule.tilings[0].axes in self.sides[0].groups
+
+    def result_address(self, row: Index, column: Index) -> Index:
+        return column * self._result_pitch + row if self.are_results_transposed else row * self._result_pitch + column
+
+    @computed_once
+    def _result_pitch(self) -> int:
+        """With this padding, the elements that a warp writes together are in different banks."""
+        if self.are_results_transposed:
+            return self.operands[0].lines + VECTOR_BITS // self.parts.result_dtype.bits
         return self.operands[1].lines + 8
+
+    @computed_once
+    def result_size(self) -> int:
+        return self.operands[self.are_results_transposed].lines * self._result_pitch
 
     @computed_once
     def stage_bytes(self) -> int:
@@ -199,7 +214,7 @@ class Geometry:
 
     @computed_once
     def result_bytes(self) -> int:
-        return self.operands[0].lines * self.result_pitch * self.parts.result_dtype.bits // 8
+        return self.result_size * self.parts.result_dtype.bits // 8
 
 
 def spread_threads(
