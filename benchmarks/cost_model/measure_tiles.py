@@ -26,7 +26,7 @@ from fusetrace.tuning.comparison import Comparison, CompilePool
 from fusetrace.tuning.records import schedule_record
 from fusetrace.tuning.slot import Slot, slots_of
 
-_CANDIDATES_PER_KIND = 8
+_CANDIDATES_PER_KIND = 13
 """All told, as a multiple of `--per-kind`."""
 
 

@@ -20,13 +20,15 @@ class MatmulCosts:
     """For the kernel that adds up partial results."""
     wgmma_share: float = 0.84
     mma_sync_share: float = 0.65
-    shared_share: float = 0.85
-    """Of the bandwidth of shared memory."""
+    shared_share: float = 1.3
+    """Of the bandwidth of shared memory, where each warpgroup's reads are counted as if no other shared them."""
     bandwidth: float = 0.95
     """Of that of a large copy."""
     l2_bytes_per_cycle: float = 60.0
     """Into one SM."""
     load_latency_us: float = 0.6
+    loader_latency_share: float = 1.3
+    """A loader that computes waits longer than the copy engine, as its loads queue behind each other."""
     step_cycles: float = 10.0
     tile_cycles: float = 200.0
     handover_share: float = 0.5

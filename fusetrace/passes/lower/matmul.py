@@ -31,7 +31,7 @@ from fusetrace.passes.lower.context import Context, array
 from fusetrace.passes.lower.sweeps import Sweeps
 from fusetrace.passes.lower.tensor_cores import Multiplier
 from fusetrace.passes.matmul.demands import FETCHER_REGISTERS, epilogue_demand, loader_demands, team_registers
-from fusetrace.passes.matmul.parts import Group, extent_of
+from fusetrace.passes.matmul.parts import Group, Side, extent_of
 
 
 def lower_matmul(addressed: AddressedMatmul, target: Target) -> Routine:
@@ -148,11 +148,18 @@ class _Teams:
                 tensor_map=box.tensor_map,
                 coordinates=box.coordinates,
                 index=box.address,
-                guards=guards,
+                guards=(*guards, *self._is_missing(side)),
             )
-            for operand in self._addressed.operands
+            for side, operand in zip(self.geometry.sides, self._addressed.operands, strict=True)
             for box in operand.boxes
         ]
+
+    def _is_missing(self, side: Side) -> tuple[Guard, ...]:
+        """Whether the stage does not hold that side's tile yet."""
+        geometry = self.geometry
+        if not geometry.stationary or geometry.stationary[0] != side:
+            return ()
+        return (Guard(of(self._walk.trip(geometry.stationary[1])), 0, geometry.tiles.stages // geometry.depth_steps),)
 
     def _loading(self, operand: Operand, *, asks_for_boxes: bool) -> TeamOp:
         assert operand.loader is not None

@@ -54,9 +54,8 @@ class Multiplier:
             body = [UnsetOp(results=(unset,)), dot, AwaitOp(results=(partial,), operands=dot.results)]
             body += unrolled(self._layout.in_thread, [adding])
         elif geometry.is_hopper:
-            # Each step's products run on while the next step's are started.
             first, dot = UnsetOp(results=first.results), self._dot(carry, operands, is_later)
-            body, following = [dot, AwaitOp(pending=1)], dot.result
+            body, following = [dot, AwaitOp(pending=int(geometry.overlaps_steps))], dot.result
             after.append(AwaitOp(results=(self._sums("finished"),), operands=(last,)))
         else:
             body = [self._dot(carry, operands)]

@@ -12,7 +12,7 @@ from fusetrace.ir.target import MIB, Target, has_wgmma
 from fusetrace.ir.tensor_cores import ROW_BYTES, SWIZZLE_ROWS, WARPGROUP, WARPGROUP_ROWS
 from fusetrace.passes.matmul.geometry import Geometry, spread_threads
 from fusetrace.passes.matmul.legality import tile_problems
-from fusetrace.passes.matmul.parts import Group, Parts, Side, extent_of
+from fusetrace.passes.matmul.parts import Group, Parts, Side, alignment_along, extent_of
 
 _WGMMA_SHAPES = (
     *((128, columns, (8, 1)) for columns in (256, 192, 128, 96, 64)),
@@ -128,12 +128,9 @@ def _order(outline: Geometry) -> tuple[list[Group], int]:
     order.sort(key=lambda group: (group != fastest, (group in rows.groups) != (fastest in rows.groups)))
     width = VECTOR_BITS // parts.result_dtype.bits
     if largest and largest.fastest in fastest:
-        width = min(8, max(width, VECTOR_BITS // epilogue.access(largest).dtype.bits))
-        width = (
-            width
-            if largest.alignment * epilogue.access(largest).dtype.bits >= VECTOR_BITS
-            else min(width, largest.alignment)
-        )
+        access = epilogue.access(largest)
+        vector, alignment = VECTOR_BITS // access.dtype.bits, alignment_along(access, fastest)
+        width = min(8, max(width, vector) if alignment == vector else alignment)
     return [*order, *parts.batch], width
 
 

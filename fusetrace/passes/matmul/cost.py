@@ -9,7 +9,7 @@ from fusetrace.ir.target import Target, arch_number
 from fusetrace.ir.tensor_cores import WARPGROUP, WARPGROUP_ROWS
 from fusetrace.passes.matmul.demands import Demand
 from fusetrace.passes.matmul.geometry import WARP_ROWS, Geometry
-from fusetrace.passes.matmul.parts import extent_of
+from fusetrace.passes.matmul.parts import Side, extent_of
 
 _PEAKS = {80: 2048, 90: 4096, 100: 8192, 103: 8192}
 _USUAL_PEAK = 512
@@ -45,7 +45,8 @@ def kernel_time(geometry: Geometry, loaders: Sequence[tuple[int, Demand]], epilo
     loading = 0.0
     for threads, demand in loaders:
         step = _issue_cycles(demand.each_step, threads, target)
-        step = step if not demand.streamed_bytes else max(step, latency) if steps > 1 else step + latency
+        waiting = latency * costs.loader_latency_share * bool(demand.streamed_bytes)
+        step = _blend([step, waiting], target) if steps > 1 else step + waiting
         loading = max(loading, steps * step + latency * (steps > 1 and demand.streamed_bytes > 0))
         issued += steps * demand.each_step * threads / WARPGROUP
     stored = geometry.result_size * (4 if geometry.are_results_transposed else geometry.parts.result_dtype.bits / 8)
@@ -53,7 +54,12 @@ def kernel_time(geometry: Geometry, loaders: Sequence[tuple[int, Demand]], epilo
     multiplying = steps * _step_cycles(geometry, latency) + handing_over
     # With one tile of results, the next cannot be handed over until the epilogue is done with it.
     finishing += handing_over * (geometry.tiles.results == 1)
-    tile = _blend([multiplying, loading, finishing, issued / costs.issue_share], target) + issued * costs.issue_drag
+    finishing_bytes = epilogue.streamed_bytes * epilogue_steps * schedule.threads
+    # The tensor cores read their operands from the shared memory through which all the teams' data goes too.
+    through_shared = steps * (_operand_reads(geometry) + geometry.stage_bytes) + 2 * stored + finishing_bytes
+    limits = [multiplying, loading, finishing, issued / costs.issue_share]
+    tile = _blend([*limits, through_shared / _SHARED_BYTES_PER_CYCLE / costs.shared_share], target)
+    tile += issued * costs.issue_drag
 
     waves = -(-schedule.blocks // target.sm_count) * span
     busy = ((waves - 1) * tile + max(multiplying, loading)) / target.cycles_per_us
@@ -66,19 +72,32 @@ def _step_cycles(geometry: Geometry, latency: float) -> float:
     target, costs, (rows, columns) = geometry.target, geometry.target.costs.matmul, geometry.operands
     depth_bytes = geometry.used_depth * rows.dtype.bits / 8
     peak = _PEAKS.get(arch_number(target.arch), _USUAL_PEAK)
-    if geometry.is_hopper:
-        rate, width = peak * costs.wgmma_share, max(geometry.wgmma_columns, 1)
-        lines_read = rows.lines * columns.lines * (1 / width + 1 / WARPGROUP_ROWS)
-    else:
-        rate = min(peak, _MMA_SYNC_PEAK) * costs.mma_sync_share
-        lines_read = math.prod(geometry.tiles.warps) * (geometry.strips * WARP_ROWS + geometry.warp_columns)
+    rate = peak * costs.wgmma_share if geometry.is_hopper else min(peak, _MMA_SYNC_PEAK) * costs.mma_sync_share
     multiplying = rows.lines * columns.lines * depth_bytes / rate * (1 + costs.promotion_penalty * geometry.promotes)
-    reading = lines_read * depth_bytes / _SHARED_BYTES_PER_CYCLE / costs.shared_share
-    existing = (len(side.values) * math.prod(map(extent_of, side.groups)) for side in geometry.sides)
-    fetched = sum(min(tile.lines, lines) for tile, lines in zip(geometry.operands, existing, strict=True)) * depth_bytes
-    limits = [multiplying, reading, fetched / costs.l2_bytes_per_cycle, latency / (geometry.tiles.stages - 1)]
+    fetched = depth_bytes * sum(
+        min(tile.lines, len(side.values) * math.prod(map(extent_of, side.groups))) * _fetched_share(geometry, side)
+        for side, tile in zip(geometry.sides, geometry.operands, strict=True)
+    )
+    in_flight = geometry.tiles.stages - 1 - geometry.overlaps_steps
+    limits = [multiplying, fetched / costs.l2_bytes_per_cycle, latency / in_flight]
     is_alone = geometry.is_hopper and geometry.math_threads == WARPGROUP
     return _blend(limits, target) + costs.step_cycles * (1 + is_alone)
+
+
+def _operand_reads(geometry: Geometry) -> float:
+    """The bytes that one step's products read from shared memory."""
+    rows, columns = geometry.operands
+    if geometry.is_hopper:
+        lines = rows.lines * columns.lines * (1 / max(geometry.wgmma_columns, 1) + 1 / WARPGROUP_ROWS)
+    else:
+        lines = math.prod(geometry.tiles.warps) * (geometry.strips * WARP_ROWS + geometry.warp_columns)
+    return lines * geometry.used_depth * rows.dtype.bits / 8
+
+
+def _fetched_share(geometry: Geometry, side: Side) -> float:
+    if not geometry.stationary or geometry.stationary[0] != side:
+        return 1.0
+    return min(1.0, geometry.tiles.stages / geometry.depth_steps / geometry.span(geometry.stationary[1]))
 
 
 def _issue_cycles(instructions: float, threads: int, target: Target) -> float:

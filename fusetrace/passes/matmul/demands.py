@@ -13,7 +13,7 @@ from fusetrace.ir.spread import spread
 from fusetrace.ir.tensor_cores import WARPGROUP
 from fusetrace.passes.kernel.pairs import PAIRED_OPS
 from fusetrace.passes.matmul.geometry import Geometry
-from fusetrace.passes.matmul.parts import Group, Side
+from fusetrace.passes.matmul.parts import Group, Side, alignment_along
 from fusetrace.passes.recomputation import instructions
 
 _BASE_REGISTERS = 30
@@ -57,9 +57,12 @@ def demand_of(contiguity: Contiguity, schedule: Schedule, value_ids: Iterable[in
             work = count
         elif isinstance(value, Access):
             pattern, words = patterns[value_id], count * value.dtype.bits / 32
-            along = next((each.lane for each in tilings if pattern.fastest == each.axes[-1] and pattern.step == 1), 1)
-            width = min(along, VECTOR_BITS // value.dtype.bits, along if value.buffer.is_tile else pattern.alignment)
-            work = count * (_ACCESS_INSTRUCTIONS / width + (value.dtype.bits < 16))
+            along = next((each for each in tilings if pattern.fastest in each.axes and pattern.step == 1), None)
+            width = min(count, VECTOR_BITS // value.dtype.bits, along.lane * along.rep if along else 1)
+            aligned = width if value.buffer.is_tile or not along else min(width, alignment_along(value, along.axes))
+            # A misaligned load is cut out of two aligned ones, and a misaligned store is made in pieces.
+            work = count * (_ACCESS_INSTRUCTIONS / aligned + (value.dtype.bits < 16))
+            words *= 2 if aligned < width else 1
             if isinstance(value, Load) and value.buffer.is_tile:
                 near += words
             elif isinstance(value, Load) and is_serial:

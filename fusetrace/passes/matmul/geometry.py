@@ -16,7 +16,7 @@ from fusetrace.passes.matmul.parts import Group, Parts, Side, extent_of
 WARP_ROWS = 16
 _WGMMA_OVERHEAD = 26
 """ptxas wants this many registers for a `wgmma` beside its sums, within what the launch gives each thread."""
-_WIDEST_WGMMA = 256
+_WIDEST_WGMMA, _STAGES_TO_OVERLAP = 256, 5
 _LONGEST_PACKED_RUN = 32
 _COPIER_THREADS = 64
 """For one operand's `cp.async`s."""
@@ -109,6 +109,15 @@ class Geometry:
         return self.operands[0].dtype in HARDWARE_FP8
 
     @computed_once
+    def overlaps_steps(self) -> bool:
+        """Whether a step's products run on while the next step's are started, which holds a stage for longer.
+
+        Two warpgroups fill each other's gaps without that, and a stage is worth more than the gap where there are few.
+        """
+        is_alone = self.is_hopper and self.math_threads == WARPGROUP
+        return is_alone and not self.promotes and self.tiles.stages >= _STAGES_TO_OVERLAP
+
+    @computed_once
     def sum_registers(self) -> int:
         return self.strips * self.warp_columns // 2 * (1 + self.promotes)
 
@@ -124,6 +133,17 @@ class Geometry:
     def is_fetched(self, side: Side) -> bool:
         """Whether the copy engine brings it."""
         return side.is_plain and self.is_hopper
+
+    @computed_once
+    def stationary(self) -> tuple[Side, Group] | None:
+        """A fetched side that is the same for all the tiles that a block does in a row, and the group that they follow.
+
+        If the stages hold a whole number of such tiles, each already has its part of that side from the lap before.
+        """
+        crossed = next((group for group in self.parts.groups if self.span(group) > 1), None)
+        sides = [side for side in self.sides if crossed not in side.groups and self.is_fetched(side)]
+        is_whole = self.tiles.stages % self.depth_steps == 0 and not self.parts.part
+        return (sides[0], crossed) if crossed and sides and is_whole else None
 
     @computed_once
     def loaders(self) -> dict[Side, Schedule | None]:

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from fusetrace.ir.analyses import VECTOR_BITS, AccessPattern, Contiguity
 from fusetrace.ir.caching import computed_once
 from fusetrace.ir.dtypes import BF16, F16, F32, DType
-from fusetrace.ir.index import Index, Var, flatten, of
+from fusetrace.ir.index import Index, Var, flatten, of, variables_of
 from fusetrace.ir.program import Rejected
 from fusetrace.ir.section import (
     Access,
@@ -137,6 +137,20 @@ def stride_along(index: Index, group: Group) -> int | None:
         index.stride(axis) == stride * position_in(group).stride(axis) for axis in group
     )  # type: ignore[operator]
     return stride if is_even else None
+
+
+def alignment_along(access: Access, group: Group) -> int:
+    """The widest vector, in elements, to which every row of the access along the group is aligned."""
+    others = (
+        factor
+        for atom, factor in access.index.terms
+        if variables_of(atom).isdisjoint(group) or not isinstance(atom, Var)
+    )
+    inner = next(
+        (index for index in range(len(group), 0, -1) if stride_along(access.index, group[index - 1 :]) != 1), 0
+    )
+    breaks = [extent_of(group[inner:]), *(access.index.stride(axis) or 0 for axis in group[:inner])] if inner else []
+    return math.gcd(VECTOR_BITS // access.dtype.bits, access.index.constant, *others, *breaks)
 
 
 def take_apart(contiguity: Contiguity, target: Target) -> Parts | Rejected:

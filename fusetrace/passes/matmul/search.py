@@ -53,8 +53,10 @@ def with_matmul_schedule(contiguity: Contiguity, schedule: Schedule, target: Tar
 
 
 def _area(schedule: Schedule) -> int:
+    """Of the part of a tile that is inside the result."""
     assert schedule.tiles is not None
-    return math.prod(schedule.tiles.extents[:-1])
+    pairs = zip(schedule.tiles.extents[:-1], schedule.tilings, strict=False)
+    return math.prod(min(length, tiling.extent) for length, tiling in pairs)
 
 
 def _scheduled(geometry: Geometry, loaders: list[tuple[int, Demand]], epilogue: Demand) -> Scheduled:
@@ -91,4 +93,9 @@ def _with_slots(geometry: Geometry, epilogue: Demand) -> Iterator[Geometry]:
     has_second = fewer >= min(_AMPLE_STAGES, 2 * geometry.depth_steps)
     if stages >= 2:
         tiles = replace(geometry.tiles, stages=min(MOST_SLOTS, fewer if has_second else stages), results=1 + has_second)
-        yield replace(geometry, schedule=replace(geometry.schedule, tiles=tiles))
+        roomy = replace(geometry, schedule=replace(geometry.schedule, tiles=tiles))
+        yield roomy
+        whole = replace(tiles, stages=tiles.stages // geometry.depth_steps * geometry.depth_steps)
+        if 2 <= whole.stages < tiles.stages:
+            fewer_stages = replace(geometry, schedule=replace(geometry.schedule, tiles=whole))
+            yield from [fewer_stages] if fewer_stages.stationary else []
