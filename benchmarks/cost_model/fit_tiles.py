@@ -14,26 +14,25 @@ from benchmarks.harness.supervisor import Row
 from fusetrace.ir.costs import MatmulCosts
 from fusetrace.ir.target import Target
 from fusetrace.passes.matmul.cost import kernel_time
-from fusetrace.passes.matmul.demands import epilogue_demand, loader_demands
+from fusetrace.passes.matmul.demands import Demand, epilogue_demand, loader_demands
 from fusetrace.passes.matmul.geometry import Geometry
 from fusetrace.passes.matmul.parts import take_apart
 from fusetrace.tuning.records import schedule_from
 
 _NAMES = [each.name for each in fields(MatmulCosts) if not each.name.startswith(("library", "mma_sync", "combine"))]
 """The others do not act on a Hopper kernel's own time."""
-_PRIOR_WEIGHT, _OUTLIER, _ITERATIONS = 0.15, 0.05, 20
+_ORDER_WEIGHT, _PRIOR_WEIGHT, _OUTLIER, _ITERATIONS = 2.0, 0.15, 0.05, 20
 
 
 @dataclass(frozen=True)
 class Sample:
     """One product's measured candidates."""
 
-    geometries: list[Geometry]
+    candidates: list[tuple[Geometry, list[tuple[int, Demand]], Demand]]
     us: np.ndarray
 
     def estimates(self, target: Target) -> np.ndarray:
-        geometries = (replace(each, target=target) for each in self.geometries)
-        return np.array([kernel_time(each, loader_demands(each), epilogue_demand(each)) for each in geometries])
+        return np.array([kernel_time(replace(each, target=target), *demands) for each, *demands in self.candidates])
 
 
 def samples(results: Row) -> list[Sample]:
@@ -48,9 +47,9 @@ def samples(results: Row) -> list[Sample]:
         if slot and timed and row["key"] == slot.key["segment"]:
             parts = take_apart(slot.work.contiguity, target)
             schedules = (schedule_from(each["schedule"], slot.work.section) for each in timed)
-            found.append(
-                Sample([Geometry(parts, each, target) for each in schedules], np.array([each["us"] for each in timed]))
-            )
+            geometries = [Geometry(parts, each, target) for each in schedules]
+            candidates = [(each, loader_demands(each), epilogue_demand(each)) for each in geometries]
+            found.append(Sample(candidates, np.array([each["us"] for each in timed])))
     return found
 
 
@@ -62,8 +61,10 @@ def fitted(measured: Sequence[Sample], target: Target) -> Target:
         return replace(target, costs=replace(target.costs, matmul=replace(target.costs.matmul, **values)))
 
     def residuals(log_factors: np.ndarray) -> np.ndarray:
-        errors = (np.log(sample.estimates(scaled(log_factors)) / sample.us) for sample in measured)
-        return np.concatenate([*errors, _PRIOR_WEIGHT * log_factors])
+        errors = [np.log(sample.estimates(scaled(log_factors)) / sample.us) for sample in measured]
+        # The order of one product's candidates matters more than their level.
+        within = (_ORDER_WEIGHT * (each - np.median(each)) for each in errors)
+        return np.concatenate([*errors, *within, _PRIOR_WEIGHT * log_factors])
 
     return scaled(
         least_squares(residuals, np.zeros(len(_NAMES)), loss="soft_l1", f_scale=_OUTLIER, max_nfev=_ITERATIONS).x
@@ -73,7 +74,7 @@ def fitted(measured: Sequence[Sample], target: Target) -> Target:
 def fit_tiles_report(results: Row) -> list[str]:
     if len(measured := samples(results)) < 2:
         return ["A fit needs the candidates of at least two products that the compiler still makes."]
-    present = replace(measured[0].geometries[0].target, costs=Target().costs)
+    present = replace(measured[0].candidates[0][0].target, costs=Target().costs)
     half, whole = fitted(measured[::2], present), fitted(measured, present)
 
     def line(name: str, judged: Sequence[Sample], target: Target) -> list[str]:

@@ -62,6 +62,19 @@ def row_minimum(m: int, n: int, k: int) -> Case:
     ]
 
 
+def log_sum_exp(m: int, n: int, k: int) -> Case:
+    return lambda x, w: ((z := x @ w.T), jax.nn.logsumexp(z.astype(f32), 1)), [_spec(m, k), _spec(n, k)]
+
+
+def rotated_heads(m: int, n: int, k: int) -> Case:
+    def fn(x: jax.Array, w: jax.Array, cos: jax.Array, sin: jax.Array) -> jax.Array:
+        heads = (x @ w).reshape(m, -1, 128).astype(f32)
+        low, high = jnp.split(heads * jax.lax.rsqrt(jnp.square(heads).mean(-1, keepdims=True)), 2, -1)
+        return jnp.concatenate([low * cos - high * sin, high * cos + low * sin], -1).astype(bf16)
+
+    return fn, [_spec(m, k), _spec(k, n), _spec(m, 1, 64, dtype=f32), _spec(m, 1, 64, dtype=f32)]
+
+
 def int8_weights(m: int, n: int, k: int) -> Case:
     return lambda x, w, s: x @ (w.astype(bf16) * s), [_spec(m, k), _spec(k, n, dtype=jnp.int8), _spec(n)]
 
@@ -92,6 +105,8 @@ _FUSED = {
     gate: [(8192, 5632, 2048), (32, 14336, 4096)],
     statistics: [(401408, 256, 64), (100352, 128, 512)],
     row_minimum: [(262144, 4096, 64)],
+    log_sum_exp: [(8192, 32768, 1024)],
+    rotated_heads: [(16384, 2048, 2048)],
     int8_weights: [(16, 28672, 8192), (16, 8192, 28672), (256, 8192, 8192)],
     int4_weights: [(4, 57344, 8192), (32, 14336, 4096)],
 }

@@ -240,6 +240,9 @@ class _Printer:
                 ]
             case ops.PackOp():
                 return [self._pack(op)]
+            case ops.PrefetchOp():
+                address = f"{self._array(op.operands[0])} + ({self._indices.index(op.index)})"
+                return when(self._indices.condition(op.guards), [f"prefetch_into_l2({address});"])
             case ops.LoadOp():
                 return self._load(op)
             case ops.StoreOp():

@@ -14,37 +14,43 @@ from fusetrace.ir.caching import HashedOnce
 class MatmulCosts:
     """Those of matrix products. A *share* is of the hardware's peak at its highest clock, which long products lower."""
 
-    smoothness: float = 6.0
-    start_us: float = 3.0
+    smoothness: float = 3.37
+    start_us: float = 2.42
     combine_us: float = 3.0
     """For the kernel that adds up partial results."""
-    wgmma_share: float = 0.84
+    wgmma_share: float = 1.0
     mma_sync_share: float = 0.65
-    shared_share: float = 1.3
+    shared_share: float = 1.38
     """Of the bandwidth of shared memory, where each warpgroup's reads are counted as if no other shared them."""
-    bandwidth: float = 0.95
+    bandwidth: float = 1.03
     """Of that of a large copy."""
-    l2_bytes_per_cycle: float = 60.0
+    l2_bytes_per_cycle: float = 144.0
     """Into one SM."""
-    load_latency_us: float = 0.6
-    loader_latency_share: float = 1.3
+    burst_bytes_per_cycle: float = 67.9
+    """How fast one stage fills, once its first bytes have come."""
+    load_latency_us: float = 0.259
+    loader_latency_share: float = 2.29
     """A loader that computes waits longer than the copy engine, as its loads queue behind each other."""
-    step_cycles: float = 10.0
-    tile_cycles: float = 200.0
-    handover_share: float = 0.5
+    step_cycles: float = 12.3
+    tile_cycles: float = 803.0
+    handover_share: float = 0.553
     """How much of the time to store a tile's sums is not hidden behind the other warps' products."""
-    promotion_penalty: float = 0.2
+    promotion_penalty: float = 0.242
     """For adding the sums of fp8 products in float32."""
-    lone_warp_cycles: float = 2.0
+    lone_warp_cycles: float = 1.64
     """For each instruction of a warp."""
-    issue_share: float = 0.7
-    issue_drag: float = 0.1
+    issue_share: float = 1.24
+    issue_drag: float = 0.0974
     """The cycles by which an instruction of the other teams delays the tensor cores."""
+    memory_drag: float = 0.365
+    """The share of the time for memory traffic that adds to that of the products, however short it is."""
 
     # XLA's
-    library_start_us: float = 3.0
-    library_share: float = 0.8
+    library_start_us: float = 2.3
+    library_share: float = 0.755
     library_bandwidth: float = 0.95
+    library_misaligned_share: float = 0.55
+    """Of its usual speed, where the rows of an operand or the result are not multiples of 16 bytes."""
     library_prologue_share: float = 0.82
     """Of its usual speed, where it widens and scales an operand as it reads it."""
 

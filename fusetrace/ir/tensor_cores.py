@@ -3,8 +3,6 @@
 from dataclasses import dataclass
 from typing import Any
 
-from jax import lax
-
 from fusetrace.ir.dtypes import BF16, F16, F32, FP8, I4, I8, U4, U8, DType
 from fusetrace.ir.index import Index
 
@@ -22,11 +20,9 @@ MOST_DIMENSIONS, LONGEST_BOX = 5, 256
 
 HARDWARE_FP8 = FP8[:2]
 """float8_e4m3fn and float8_e5m2."""
-_BY_ALGORITHM = {
-    lax.DotAlgorithmPreset.TF32_TF32_F32: F32,
-    lax.DotAlgorithmPreset.BF16_BF16_F32: BF16,
-    lax.DotAlgorithmPreset.F16_F16_F32: F16,
-}
+_LEVELS = ("DEFAULT", "HIGH", "HIGHEST")
+"""The names of `lax.Precision`. The IR loads without JAX."""
+_BY_ALGORITHM = {"TF32_TF32_F32": F32, "BF16_BF16_F32": BF16, "F16_F16_F32": F16}
 
 Formats = tuple[DType, DType]
 """The types in which tensor cores take two operands. Here float32 stands for tf32, which has 10 bits of mantissa."""
@@ -41,8 +37,13 @@ def operand_formats(left: DType, right: DType, result: DType, precision: Any) ->
         return None
     if not result.is_float or 64 in (left.bits, right.bits, result.bits):
         return None
-    if isinstance(precision, lax.DotAlgorithm | lax.DotAlgorithmPreset):
-        named = _BY_ALGORITHM.get(precision) if isinstance(precision, lax.DotAlgorithmPreset) else None
+    levels = [
+        getattr(each, "name", "")
+        for each in (precision if type(precision) is tuple else [precision])
+        if each is not None
+    ]
+    if levels and levels[0] not in _LEVELS:
+        named = _BY_ALGORITHM.get(levels[0])
         return (named, named) if named else None
     if left in HARDWARE_FP8 and right in HARDWARE_FP8:
         return left, right
@@ -50,8 +51,7 @@ def operand_formats(left: DType, right: DType, result: DType, precision: Any) ->
         return BF16, BF16
     if all(each in (F16, I8, U8, I4, U4, *HARDWARE_FP8) for each in (left, right)):
         return F16, F16
-    is_highest = precision is not None and lax.Precision.HIGHEST in precision
-    return (F32, F32) if left.is_float and right.is_float and not is_highest else None
+    return (F32, F32) if left.is_float and right.is_float and "HIGHEST" not in levels else None
 
 
 @dataclass(frozen=True)

@@ -71,7 +71,7 @@ BUGS = {
         ONE_SM,
     ),
     "axes merged across a transpose": (
-        "passes.domain.merge:_steps_together",
+        "passes.domain.merge:steps_together",
         returning(True),
         lambda x: x + x.T,
         (24, 24),

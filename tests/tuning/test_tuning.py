@@ -60,7 +60,7 @@ def timer(monkeypatch):
 @pytest.fixture
 def no_timer(monkeypatch):
     monkeypatch.setattr(autotuner, "timer_for", lambda backend, target: None)
-    autotuner._warn_that_nothing_is_timed.cache_clear()
+    autotuner.warn_that_nothing_is_timed.cache_clear()
 
 
 @pytest.fixture

@@ -155,6 +155,11 @@ class LoadOp(IndexedOp):
     """The array's number of elements."""
 
 
+@dataclass(frozen=True, kw_only=True)
+class PrefetchOp(IndexedOp):
+    """Where the guards hold, starts to bring the element at `index` in `operands[0]` into L2."""
+
+
 class PartialVector(NamedTuple):
     """How a store treats a vector of which only some elements exist: it stores those one by one."""
 

@@ -62,6 +62,8 @@ def _expression(op: ops.KernelOp) -> str:
             return f"load {op.operands[0]}[{op.index}]{_chunks(op.chunks)}" + "".join(
                 f" or {each}" for each in op.operands[1:]
             )
+        case ops.PrefetchOp():
+            return f"prefetch {op.operands[0]}[{op.index}]"
         case ops.StoreOp():
             return _store(op)
         case ops.CopyOp():

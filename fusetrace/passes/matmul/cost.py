@@ -18,7 +18,7 @@ _MMA_SYNC_PEAK = 2048
 _SHARED_BYTES_PER_CYCLE = 128
 
 
-def library_time(multiply_adds: int, operand_bits: int, nbytes: int, target: Target) -> float:
+def library_time(multiply_adds: float, operand_bits: int, nbytes: int, target: Target) -> float:
     """In microseconds. The library has a kernel for every shape, so it is taken to waste nothing on tiles or waves."""
     costs, peak = target.costs.matmul, _PEAKS.get(arch_number(target.arch), _USUAL_PEAK)
     multiplying = (
@@ -43,9 +43,10 @@ def kernel_time(geometry: Geometry, loaders: Sequence[tuple[int, Demand]], epilo
         finishing = max(finishing, waiting) if schedule.prefetch else finishing + waiting
     issued = instructions * schedule.threads / WARPGROUP
     loading = 0.0
-    for threads, demand in loaders:
+    for side, (threads, demand) in zip(geometry.loaders, loaders, strict=True):
         step = _issue_cycles(demand.each_step, threads, target)
         waiting = latency * costs.loader_latency_share * bool(demand.streamed_bytes)
+        waiting /= geometry.loads_under_way(side) - 1
         step = _blend([step, waiting], target) if steps > 1 else step + waiting
         loading = max(loading, steps * step + latency * (steps > 1 and demand.streamed_bytes > 0))
         issued += steps * demand.each_step * threads / WARPGROUP
@@ -64,7 +65,8 @@ def kernel_time(geometry: Geometry, loaders: Sequence[tuple[int, Demand]], epilo
     waves = -(-schedule.blocks // target.sm_count) * span
     busy = ((waves - 1) * tile + max(multiplying, loading)) / target.cycles_per_us
     moving = _moved_bytes(geometry) / target.bytes_per_us / costs.bandwidth
-    return costs.start_us + _blend([busy + finishing / target.cycles_per_us, moving], target) + _combining(geometry)
+    busy += finishing / target.cycles_per_us + moving * costs.memory_drag
+    return costs.start_us + _blend([busy, moving], target) + _combining(geometry)
 
 
 def _step_cycles(geometry: Geometry, latency: float) -> float:
@@ -79,7 +81,11 @@ def _step_cycles(geometry: Geometry, latency: float) -> float:
         for side, tile in zip(geometry.sides, geometry.operands, strict=True)
     )
     in_flight = geometry.tiles.stages - 1 - geometry.overlaps_steps
-    limits = [multiplying, fetched / costs.l2_bytes_per_cycle, latency / in_flight]
+    limits = [
+        multiplying,
+        fetched / costs.l2_bytes_per_cycle,
+        (latency + fetched / costs.burst_bytes_per_cycle) / in_flight,
+    ]
     is_alone = geometry.is_hopper and geometry.math_threads == WARPGROUP
     return _blend(limits, target) + costs.step_cycles * (1 + is_alone)
 
@@ -103,7 +109,7 @@ def _fetched_share(geometry: Geometry, side: Side) -> float:
 def _issue_cycles(instructions: float, threads: int, target: Target) -> float:
     """Each of an SM's four schedulers has one warp of each warpgroup. A lone warp often waits for its own results."""
     warps, costs = max(1.0, threads / WARPGROUP), target.costs.matmul
-    return instructions * max(costs.lone_warp_cycles, warps / costs.issue_share)
+    return instructions * math.hypot(costs.lone_warp_cycles, warps / costs.issue_share)
 
 
 def _moved_bytes(geometry: Geometry) -> float:

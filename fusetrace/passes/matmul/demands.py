@@ -1,6 +1,8 @@
 """What each team of a matrix product's block asks of an SM: instructions, registers and shared memory."""
 
+import functools
 import math
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -8,7 +10,7 @@ from fusetrace.ir.analyses import VECTOR_BITS, Contiguity
 from fusetrace.ir.dtypes import BF16
 from fusetrace.ir.index import Var
 from fusetrace.ir.schedule import Schedule, Tiling, folded_by
-from fusetrace.ir.section import Access, FoldValue, Load, MapValue
+from fusetrace.ir.section import Access, FoldValue, Load, MapValue, Section, Value
 from fusetrace.ir.spread import spread
 from fusetrace.ir.tensor_cores import WARPGROUP
 from fusetrace.passes.kernel.pairs import PAIRED_OPS
@@ -22,6 +24,9 @@ _WGMMA_REGISTERS, _MMA_REGISTERS = 26, 52
 FETCHER_REGISTERS, _MOST_REGISTERS = 24, 232
 _ACCESS_INSTRUCTIONS, _STEP_INSTRUCTIONS, _SHUFFLE_INSTRUCTIONS = 2.5, 24, 3
 _BARRIER_BYTES = 256
+_UNPACKING_OPS = ("shift_left", "shift_right_arithmetic", "shift_right_logical", "and", "sub", "add", "convert")
+_UNPACKING_INSTRUCTIONS = 0.2
+"""The `pairs` pass merges these into a few instructions for two weights."""
 
 
 class Demand(NamedTuple):
@@ -38,58 +43,105 @@ class Demand(NamedTuple):
     """For the whole team's folds."""
 
 
-def demand_of(contiguity: Contiguity, schedule: Schedule, value_ids: Iterable[int], depth: Group = ()) -> Demand:
-    """For these values of a section, under a schedule with at most one serial loop."""
-    section, varies = contiguity.section, contiguity.broadcast.varies
-    patterns = {pattern.value: pattern for pattern in contiguity.patterns}
-    each_step, once, held, streamed, near, states, scratch = float(_STEP_INSTRUCTIONS), 0.0, 0.0, 0.0, 0.0, 0, 0
-    families = set()
-    for value_id in value_ids:
-        value = section.values[value_id]
-        axes = {*varies[value_id], *(value.axes if isinstance(value, FoldValue) else ())}
-        tilings = [tiling for tiling in schedule.tilings if not axes.isdisjoint(tiling.axes)]
-        count = math.prod(_held(tiling, axes, depth) for tiling in tilings)
-        is_serial = any(tiling.step > 1 for tiling in tilings)
-        work = count * instructions(value)
-        if isinstance(value, MapValue) and value.op in (*PAIRED_OPS, "convert") and value.dtype == BF16:
-            work = count * (0.5 + 1.5 * (value.op == "convert" and section.values[value.operands[0]].dtype.is_integer))
-        elif isinstance(value, MapValue) and value.op == "convert" and value.dtype.is_float:
-            work = count
-        elif isinstance(value, Access):
-            pattern, words = patterns[value_id], count * value.dtype.bits / 32
-            along = next((each for each in tilings if pattern.fastest in each.axes and pattern.step == 1), None)
-            width = min(count, VECTOR_BITS // value.dtype.bits, along.lane * along.rep if along else 1)
-            aligned = width if value.buffer.is_tile or not along else min(width, alignment_along(value, along.axes))
+class _Workload:
+    """Some values of a section, summed up once so that many schedules can be costed quickly."""
+
+    def __init__(self, contiguity: Contiguity, value_ids: Iterable[int], depth: Group = ()) -> None:
+        section, varies = contiguity.section, contiguity.broadcast.varies
+        patterns = {pattern.value: pattern for pattern in contiguity.patterns}
+        self._depth = depth
+        self._arithmetic: defaultdict[frozenset[Var], float] = defaultdict(float)
+        """The instructions for each element, by the axes that it varies along."""
+        self._accesses: list[tuple[frozenset[Var], Access, Var | None]] = []
+        """Each with its contiguous axis."""
+        self._folds: dict[object, tuple[frozenset[Var], FoldValue]] = {}
+        self._alignments: dict[tuple[int, Group], int] = {}
+        self._demands: dict[object, Demand] = {}
+        for value_id in value_ids:
+            value, axes = section.values[value_id], frozenset(varies[value_id])
+            if isinstance(value, Access):
+                pattern = patterns[value_id]
+                self._accesses.append((axes, value, pattern.fastest if pattern.step == 1 else None))
+            elif isinstance(value, FoldValue):
+                self._folds[value.family] = axes.union(value.axes), value
+            else:
+                self._arithmetic[axes] += _instructions(section, value, is_prologue=bool(depth))
+
+    def demand(self, schedule: Schedule) -> Demand:
+        """Under a schedule with at most one serial loop."""
+        key = (
+            schedule.prefetch,
+            *((each.axes, each.step > 1, each.rep, each.thread, each.lane) for each in schedule.tilings),
+        )
+        if key not in self._demands:
+            self._demands[key] = self._demand(schedule)
+        return self._demands[key]
+
+    def _demand(self, schedule: Schedule) -> Demand:
+        work = {True: float(_STEP_INSTRUCTIONS), False: 0.0}  # By whether it is in the serial loop.
+        registers, streamed, scratch = float(_BASE_REGISTERS), 0.0, 0
+
+        @functools.cache
+        def placed(axes: frozenset[Var]) -> tuple[int, bool]:
+            tilings = [tiling for tiling in schedule.tilings if not axes.isdisjoint(tiling.axes)]
+            return math.prod(_held(each, axes, self._depth) for each in tilings), any(each.step > 1 for each in tilings)
+
+        for axes, each_element in self._arithmetic.items():
+            count, is_serial = placed(axes)
+            work[is_serial] += count * each_element
+        for number, (axes, access, _) in enumerate(self._accesses):
+            count, is_serial = placed(axes)
+            width, aligned = self._widths(number, schedule, count)
             # A misaligned load is cut out of two aligned ones, and a misaligned store is made in pieces.
-            work = count * (_ACCESS_INSTRUCTIONS / aligned + (value.dtype.bits < 16))
-            words *= 2 if aligned < width else 1
-            if isinstance(value, Load) and value.buffer.is_tile:
-                near += words
-            elif isinstance(value, Load) and is_serial:
+            work[is_serial] += count * (_ACCESS_INSTRUCTIONS / aligned + (access.dtype.bits < 16))
+            words = count * access.dtype.bits / 32 * (2 if aligned < width else 1)
+            if isinstance(access, Load) and access.buffer.is_tile:
+                registers += words
+            elif isinstance(access, Load) and is_serial:
                 streamed += max(words, count / width)
-            elif isinstance(value, Load):
-                held += max(words, count / 2)
-        elif isinstance(value, FoldValue) and value.family not in families:
-            families.add(value.family)
-            combine = sum(bool(node.operands) for node in (value.reducer.ascending or value.reducer.body).nodes)
-            folded = folded_by(schedule, value)
-            own = count // math.prod(_held(schedule.tilings[number], axes, depth) for number in folded)
+            elif isinstance(access, Load):
+                registers += max(words, count / 2)
+        for axes, fold in self._folds.values():
+            (count, is_serial), folded = placed(axes), folded_by(schedule, fold)
+            combine = sum(bool(node.operands) for node in (fold.reducer.ascending or fold.reducer.body).nodes)
+            own = count // math.prod(_held(schedule.tilings[number], axes, self._depth) for number in folded)
             threads = spread([tiling.thread for tiling in schedule.tilings], folded)
             across = own * (math.log2(threads.lanes) + threads.parts - 1) * (combine + _SHUFFLE_INSTRUCTIONS)
-            crosses_steps = any(schedule.tilings[number].step > 1 for number in folded)
-            work = count * combine + across * (not crosses_steps)
-            once += across * crosses_steps
-            states += own * value.reducer.words
-            scratch += (threads.parts > 1) * 4 * value.reducer.words * own * (schedule.threads // threads.lanes) * 2
-        if is_serial:
-            each_step += work
-        else:
-            once += work
-    registers = _BASE_REGISTERS + held + streamed * (1 + schedule.prefetch) + near + states
-    return Demand(each_step, once, math.ceil(registers), 4 * streamed, scratch)
+            work[is_serial] += count * combine
+            work[is_serial and all(schedule.tilings[number].step == 1 for number in folded)] += across
+            registers += own * fold.reducer.words
+            scratch += (threads.parts > 1) * 4 * fold.reducer.words * own * (schedule.threads // threads.lanes) * 2
+        registers += streamed * (1 + schedule.prefetch)
+        return Demand(work[True], work[False], math.ceil(registers), 4 * streamed, scratch)
+
+    def _widths(self, number: int, schedule: Schedule, count: int) -> tuple[int, int]:
+        """Of an access's vectors, and of their aligned pieces."""
+        _, access, contiguous = self._accesses[number]
+        along = next((tiling for tiling in schedule.tilings if contiguous in tiling.axes), None)
+        width = min(count, VECTOR_BITS // access.dtype.bits, along.lane * along.rep if along else 1)
+        if access.buffer.is_tile or along is None:
+            return width, width
+        if (number, along.axes) not in self._alignments:
+            self._alignments[number, along.axes] = alignment_along(access, along.axes)
+        return width, min(width, self._alignments[number, along.axes])
 
 
-def _held(tiling: Tiling, axes: set[Var], depth: Group) -> int:
+def _instructions(section: Section, value: Value, *, is_prologue: bool) -> float:
+    if not isinstance(value, MapValue):
+        return instructions(value)
+    if value.op in (*PAIRED_OPS, "convert") and value.dtype == BF16:
+        return 0.5 + 1.5 * (value.op == "convert" and section.values[value.operands[0]].dtype.is_integer)
+    if is_prologue and value.dtype.is_integer and value.op in _UNPACKING_OPS:
+        return _UNPACKING_INSTRUCTIONS
+    return 1 if value.op == "convert" and value.dtype.is_float else instructions(value)
+
+
+@functools.lru_cache(maxsize=8)
+def _workload(contiguity: Contiguity, value_ids: Sequence[int], depth: Group) -> _Workload:
+    return _Workload(contiguity, value_ids, depth)
+
+
+def _held(tiling: Tiling, axes: frozenset[Var], depth: Group) -> int:
     """How many different elements a thread has along the tiling, of a value that varies over these axes."""
     repeats = 1
     for axis in reversed(tiling.axes):
@@ -103,7 +155,7 @@ def _held(tiling: Tiling, axes: set[Var], depth: Group) -> int:
 
 def epilogue_demand(geometry: Geometry) -> Demand:
     epilogue = geometry.parts.epilogue
-    return demand_of(epilogue, geometry.epilogue, range(len(epilogue.section.values)))
+    return _workload(epilogue, range(len(epilogue.section.values)), ()).demand(geometry.epilogue)
 
 
 def loader_demands(geometry: Geometry) -> list[tuple[int, Demand]]:
@@ -116,7 +168,7 @@ def _loader_demand(geometry: Geometry, side: Side, schedule: Schedule) -> Demand
     vectors = elements * side.dtype.bits / VECTOR_BITS
     if side.is_plain:
         return Demand(_STEP_INSTRUCTIONS + 2 * _ACCESS_INSTRUCTIONS * vectors, 0, _BASE_REGISTERS, 0, 0)
-    demand = demand_of(geometry.parts.contiguity, schedule, side.needed, geometry.parts.depth)
+    demand = _workload(geometry.parts.contiguity, side.needed, geometry.parts.depth).demand(schedule)
     storing = elements / 2 + _ACCESS_INSTRUCTIONS * vectors
     if geometry.depth_steps == 1:
         return demand._replace(each_step=demand.each_step + demand.once + storing, once=0)

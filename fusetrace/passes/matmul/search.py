@@ -1,13 +1,14 @@
 """Ranks the schedules of a section with matrix products by their estimated times."""
 
 import bisect
+import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import replace
 
 from fusetrace.ir.analyses import Contiguity
 from fusetrace.ir.program import Rejected
-from fusetrace.ir.schedule import Schedule, Scheduled
+from fusetrace.ir.schedule import Schedule, Scheduled, part_count
 from fusetrace.ir.section import DotValue, Section
 from fusetrace.ir.target import Target
 from fusetrace.passes.matmul.candidates import outlines, with_epilogues
@@ -18,7 +19,7 @@ from fusetrace.passes.matmul.legality import MOST_SLOTS, check_matmul
 from fusetrace.passes.matmul.parts import Parts, take_apart
 
 _NO_EPILOGUE = Demand(0, 0, 0, 0, 0)
-_AMPLE_STAGES = 4
+_AMPLE_STAGES, _MOST_OUTLINES = 4, 10
 _STEADY_MARGIN = 1.04
 """The largest tile is kept unless another is this much faster, so that nearby numbers of rows share a kernel."""
 
@@ -31,7 +32,13 @@ def best_matmul(contiguity: Contiguity, target: Target, *, may_split: bool) -> S
     parts = take_apart(contiguity, target)
     if isinstance(parts, Rejected):
         return parts
-    found = _costed_candidates(parts, target, may_split, margin=_STEADY_MARGIN)
+    found: list[Scheduled] = []
+    for number, (bound, outline, loaders) in enumerate(_bounded_outlines(parts, target)):
+        if found and (bound > _STEADY_MARGIN * found[0].microseconds or number >= _MOST_OUTLINES):
+            break
+        limit = _STEADY_MARGIN * found[0].microseconds if found else math.inf
+        for scheduled in itertools.islice(_legal(outline, loaders, limit, may_split=may_split), 1):
+            bisect.insort(found, scheduled, key=_time)
     if not found:
         return Rejected("no tile of its product holds all that its epilogue needs at once")
     close = [each for each in found if each.microseconds <= _STEADY_MARGIN * found[0].microseconds]
@@ -41,7 +48,12 @@ def best_matmul(contiguity: Contiguity, target: Target, *, may_split: bool) -> S
 def ranked_matmuls(contiguity: Contiguity, target: Target, *, margin: float = 1.5) -> list[Scheduled]:
     """The legal candidates, from the one that is expected to be fastest to about `margin` times its time."""
     parts = take_apart(contiguity, target)
-    return [] if isinstance(parts, Rejected) else _costed_candidates(parts, target, False, margin)
+    found: list[Scheduled] = []
+    for bound, outline, loaders in [] if isinstance(parts, Rejected) else _bounded_outlines(parts, target):
+        limit = margin * found[0].microseconds if found else math.inf
+        if bound <= limit:
+            found = sorted([*found, *_legal(outline, loaders, limit, may_split=False)], key=_time)
+    return found
 
 
 def with_matmul_schedule(contiguity: Contiguity, schedule: Schedule, target: Target) -> Scheduled | Rejected:
@@ -64,26 +76,36 @@ def _scheduled(geometry: Geometry, loaders: list[tuple[int, Demand]], epilogue: 
     return Scheduled(geometry.parts.contiguity, geometry.schedule, time, geometry.launch_registers)
 
 
-def _costed_candidates(parts: Parts, target: Target, may_split: bool, margin: float) -> list[Scheduled]:
-    """Tiles are tried in the order of their times without an epilogue, until that alone is too long."""
+def _time(scheduled: Scheduled) -> float:
+    return scheduled.microseconds
+
+
+def _bounded_outlines(parts: Parts, target: Target) -> list[tuple[float, Geometry, list[tuple[int, Demand]]]]:
+    """Each with its loaders' demands, in the order of the time that it takes at the least."""
     bounded = []
     for outline in outlines(parts, target):
         loaders = loader_demands(outline)
         for roomy in _with_slots(outline, _NO_EPILOGUE):
             if team_registers(roomy, [*loaders, (0, _NO_EPILOGUE)]) is not None:
                 bounded.append((kernel_time(roomy, loaders, _NO_EPILOGUE), outline, loaders))
-    found: list[Scheduled] = []
-    for bound, outline, loaders in sorted(bounded, key=lambda each: each[0]):
-        if found and bound > margin * found[0].microseconds:
-            break
-        for schedule in with_epilogues(outline):
-            epilogue = epilogue_demand(least := Geometry(parts, schedule, target))
-            for geometry in _with_slots(least, epilogue):
-                scheduled = _scheduled(geometry, loaders, epilogue)
-                is_promising = not found or scheduled.microseconds <= margin * found[0].microseconds
-                if is_promising and check_matmul(geometry, may_split=may_split) is None:
-                    bisect.insort(found, scheduled, key=lambda each: each.microseconds)
-    return found
+    return sorted(bounded, key=lambda each: each[0])
+
+
+def _legal(
+    outline: Geometry, loaders: list[tuple[int, Demand]], limit: float, *, may_split: bool
+) -> Iterator[Scheduled]:
+    """The outline's schedules that take no longer than the limit, fastest first."""
+    section, costed = outline.parts.epilogue.section, []
+    settled = [(section.values[each], count) for each, count in section.terminal_reductions.items() if count]
+    for schedule in with_epilogues(outline):
+        least = outline.with_schedule(schedule)
+        if all(part_count(least.epilogue, fold) == count for fold, count in settled):
+            epilogue = epilogue_demand(least)
+            if team_registers(least, [*loaders, (schedule.threads, epilogue)]) is not None:
+                costed += [(_scheduled(each, loaders, epilogue), each) for each in _with_slots(least, epilogue)]
+    for scheduled, geometry in sorted(costed, key=lambda pair: _time(pair[0])):
+        if _time(scheduled) <= limit and check_matmul(geometry, may_split=may_split) is None:
+            yield scheduled
 
 
 def _with_slots(geometry: Geometry, epilogue: Demand) -> Iterator[Geometry]:
@@ -93,9 +115,9 @@ def _with_slots(geometry: Geometry, epilogue: Demand) -> Iterator[Geometry]:
     has_second = fewer >= min(_AMPLE_STAGES, 2 * geometry.depth_steps)
     if stages >= 2:
         tiles = replace(geometry.tiles, stages=min(MOST_SLOTS, fewer if has_second else stages), results=1 + has_second)
-        roomy = replace(geometry, schedule=replace(geometry.schedule, tiles=tiles))
+        roomy = geometry.with_schedule(replace(geometry.schedule, tiles=tiles))
         yield roomy
         whole = replace(tiles, stages=tiles.stages // geometry.depth_steps * geometry.depth_steps)
         if 2 <= whole.stages < tiles.stages:
-            fewer_stages = replace(geometry, schedule=replace(geometry.schedule, tiles=whole))
+            fewer_stages = geometry.with_schedule(replace(geometry.schedule, tiles=whole))
             yield from [fewer_stages] if fewer_stages.stationary else []

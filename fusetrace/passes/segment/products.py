@@ -9,6 +9,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from fusetrace.ir.analyses import VECTOR_BITS
 from fusetrace.ir.dtypes import F32, I32
 from fusetrace.ir.nodes import (
     Call,
@@ -289,10 +290,13 @@ class ProductChooser:
         formats, target, operands = self._formats(product), self._target, product.contraction.operands
         assert formats is not None
 
+        arrays = [self._nodes[each] for each in (*operands, product.result)]
+        is_aligned = all(node.shape[-1] * node.dtype.bits % VECTOR_BITS == 0 for node in arrays)
+        slowdown = 1 if is_aligned else 1 / target.costs.matmul.library_misaligned_share
+
         def time(nbytes: float) -> float:
-            return library_time(
-                math.prod(self._extents(product)), formats[0].bits, nbytes + self._nodes[product.head].nbytes, target
-            )
+            work = math.prod(self._extents(product)) * slowdown
+            return library_time(work, formats[0].bits, nbytes + self._nodes[product.head].nbytes, target)
 
         folded = [self._around.kernel([each]) for each in operands]
         computed = [work for work in folded if any(isinstance(self._nodes[each], Map) for each in work.body)]
