@@ -33,6 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--seconds", type=float, default=float("inf"), help="start no program after this long")
     add("--no-minimise", dest="minimise", action="store_false", help="print failures as they were generated")
     add("--two-extents", action="store_true", help="run each program again with another leading extent")
+    add("--products", action="store_true", help="start every program with a matrix product, and not one in ten")
     add("--out", type=Path, help="append a JSON line for each program; those that have passed there are not run again")
 
 
@@ -90,7 +91,8 @@ def _in_new_process(seeds: list[int], options: argparse.Namespace, deadline: flo
     """Trials of the seeds in order, for as long as the process lasts. If it crashes or hangs, that is a failure."""
     context = multiprocessing.get_context("spawn")
     receiver, sender = context.Pipe(duplex=False)
-    child = context.Process(target=_child, args=(seeds, options.minimise, options.two_extents, deadline, sender))
+    kinds = {"two_extents": options.two_extents, "products": options.products}
+    child = context.Process(target=_child, args=(seeds, options.minimise, kinds, deadline, sender))
     child.start()
     sender.close()
     provisional = None
@@ -113,7 +115,7 @@ def _in_new_process(seeds: list[int], options: argparse.Namespace, deadline: flo
         yield provisional
 
 
-def _child(seeds: list[int], minimise: bool, two_extents: bool, deadline: float, sender: Connection) -> None:
+def _child(seeds: list[int], minimise: bool, kinds: dict[str, bool], deadline: float, sender: Connection) -> None:
     # The passes make many small objects, and by default the collector would walk all of JAX's again and again.
     gc.freeze()
     gc.set_threshold(100_000)
@@ -121,7 +123,7 @@ def _child(seeds: list[int], minimise: bool, two_extents: bool, deadline: float,
     for seed in seeds:
         if time.monotonic() > deadline:
             break
-        trial = run_trial(seed, minimise, functools.partial(send, False), two_extents=two_extents)
+        trial = run_trial(seed, minimise, functools.partial(send, False), **kinds)
         send(True, trial)
         if trial.verdict == "failed" and resolve_backend("auto") == "cuda":
             break  # The fault may have spoilt the CUDA context.

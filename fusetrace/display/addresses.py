@@ -7,7 +7,7 @@ from fusetrace.display.code import expression
 from fusetrace.display.drawing import CHARACTER_WIDTH
 from fusetrace.display.markup import Html, code_cell, figure, join, note, table, tag
 from fusetrace.display.sections import access_name
-from fusetrace.ir.addressed import Addressed, VectorAccess
+from fusetrace.ir.addressed import Addressed, AddressedMatmul, VectorAccess
 from fusetrace.ir.index import Guard, Index, Var
 from fusetrace.ir.schedule import PIECES
 from fusetrace.ir.section import ScatterStore, Store
@@ -141,3 +141,14 @@ def index_view(addressed: Addressed) -> Html:
     width = note("Indices have 64 bits.") if addressed.is_wide else None
     pictures = _pictures(addressed, [vector for vector, _ in vectors])
     return join(table([], axes, "listing"), table(["Access", "Moves", "At"], rows), width, pictures)
+
+
+def product_index_view(addressed: AddressedMatmul) -> Html:
+    """How each operand's tile is filled, and then the epilogue."""
+    views = []
+    for operand in addressed.operands:
+        boxes = [tag("tr", code_cell(expression(str(box)))) for box in operand.boxes]
+        who = "is loaded by threads" if operand.loader else "is fetched by the copy engine"
+        views.append(tag("p", "The ", tag("b", operand.buffer.name), f" tile {who}."))
+        views.append(index_view(operand.loader) if operand.loader else table([], boxes, "listing"))
+    return join(*views, tag("p", "The ", tag("b", "epilogue"), " finishes each tile."), index_view(addressed.epilogue))

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from fusetrace.display.code import expression
 from fusetrace.display.markup import Html, join, note, table, tag, tint
@@ -87,14 +87,17 @@ def schedule_view(schedule: Schedule) -> Html:
             tag("td.number", f"{tiling.covered:,}"),
         )
         rows.append(tag("tr", cells))
-    elements = math.prod(tiling.rep * tiling.lane for tiling in schedule.tilings)
+    finishing = replace(schedule, tilings=schedule.tilings[:-1]) if schedule.tiles else schedule
+    elements = math.prod(tiling.rep * tiling.lane for tiling in finishing.tilings)
     facts = [
-        f"{counted(schedule.blocks, 'block')} of {counted(schedule.threads, 'thread')}",
+        f"{counted(schedule.blocks, 'tile')}, each finished by {counted(schedule.threads, 'thread')}"
+        if schedule.tiles
+        else f"{counted(schedule.blocks, 'block')} of {counted(schedule.threads, 'thread')}",
         f"a thread holds {counted(elements, 'element')} at once",
         *str(schedule).splitlines()[len(schedule.tilings) :],
     ]
     pieces = table(["Tiling", "Extent", *PIECES, "Covers"], rows)
-    return join(pieces, tag("p", "; ".join(facts), "."), thread_map(schedule))
+    return join(pieces, tag("p", "; ".join(facts), "."), thread_map(finishing))
 
 
 def scheduled_view(scheduled: Scheduled) -> Html:

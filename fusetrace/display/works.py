@@ -3,13 +3,13 @@
 from collections.abc import Mapping
 from typing import Any
 
-from fusetrace.display.addresses import index_view
+from fusetrace.display.addresses import index_view, product_index_view
 from fusetrace.display.code import cuda_beside_source, folded_prelude, preformatted, routine_view, split_prelude
 from fusetrace.display.graphs import graph_view
 from fusetrace.display.markup import Html, join, tag
 from fusetrace.display.sections import broadcast_view, contiguity_view, domain_view
 from fusetrace.display.threads import scheduled_view
-from fusetrace.ir.addressed import Addressed
+from fusetrace.ir.addressed import Addressed, AddressedMatmul
 from fusetrace.ir.analyses import Broadcast, Contiguity
 from fusetrace.ir.kernel.routine import Routine
 from fusetrace.ir.nodes import Graph, Shape
@@ -19,7 +19,7 @@ from fusetrace.ir.schedule import Scheduled
 from fusetrace.ir.section import Buffer, Section
 from fusetrace.ir.words import counted, size
 
-WORKS = (Graph, Section, Broadcast, Contiguity, Scheduled, Addressed, Routine)
+WORKS = (Graph, Section, Broadcast, Contiguity, Scheduled, Addressed, AddressedMatmul, Routine)
 
 
 def work_view(work: object, shapes: Mapping[Buffer, Shape], colour: str = "t0") -> Html:
@@ -37,6 +37,8 @@ def work_view(work: object, shapes: Mapping[Buffer, Shape], colour: str = "t0") 
             return scheduled_view(work)
         case Addressed():
             return index_view(work)
+        case AddressedMatmul():
+            return product_index_view(work)
         case Routine():
             return routine_view(work)
     return preformatted(str(work))

@@ -71,8 +71,8 @@ class Tiles:
     """So many rows of tiles are walked together, for their operands to stay in L2."""
 
     def __str__(self) -> str:
-        extents = " x ".join(f"{extent} {tiling_name(number)}" for number, extent in enumerate(self.extents))
-        return f"tiles of {extents} on {math.prod(self.warps)} warps of tensor cores, in {self.stages} stages"
+        extents = ", ".join(f"{extent} along {tiling_name(number)}" for number, extent in enumerate(self.extents))
+        return f"tiles of {extents}; {math.prod(self.warps)} warps multiply them, in {self.stages} stages"
 
 
 @dataclass(frozen=True)

@@ -69,13 +69,15 @@ def target_for(backend: str) -> Target:
     )
 
 
+def restricted_to(gpu: Target, wanted: Target | None) -> Target:
+    if wanted is None:
+        return gpu
+    return replace(wanted, warpgroup_products=False) if has_wgmma(wanted) and not has_wgmma(gpu) else wanted
+
+
 def runnable_on(backend: str, wanted: Target | None) -> Target:
     """The target that the user has asked for, if any, without the instructions that these GPUs lack."""
-    if wanted is None:
-        return target_for(backend)
-    return (
-        wanted if not has_wgmma(wanted) or has_wgmma(target_for(backend)) else replace(wanted, warpgroup_products=False)
-    )
+    return restricted_to(target_for(backend), wanted)
 
 
 def ordinals_of(backend: str) -> tuple[int, ...]:

@@ -32,6 +32,6 @@ def targets(gpu: Target = H100) -> SearchStrategy[Target]:
     return randoms().map(lambda rng: random_target(rng, gpu))
 
 
-def programs(*, most_operations: int = 12, gpu: Target = H100) -> SearchStrategy[Program]:
+def programs(*, most_operations: int = 12, gpu: Target = H100, products: bool = False) -> SearchStrategy[Program]:
     """Whole programs, each with its arguments and a target. Call `.check()` on one."""
-    return randoms().map(lambda rng: random_program(rng, most_operations=most_operations, gpu=gpu))
+    return randoms().map(lambda rng: random_program(rng, most_operations=most_operations, gpu=gpu, products=products))

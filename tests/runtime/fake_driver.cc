@@ -115,6 +115,9 @@ int cuFuncGetAttribute(int* value, int attribute, Function* function) {
   return attribute == kMaxDynamicShared ? kSuccess : kInvalidValue;
 }
 
+// No kernel here has a tensor map.
+int cuTensorMapReplaceAddress(void*, void*) { return kInvalidValue; }
+
 int cuFuncSetAttribute(Function* function, int attribute, int value) {
   MAY_FAIL;
   const int most_shared = function->context->attributes[kSharedOptIn];

@@ -28,6 +28,7 @@ from fusetrace.frontend.options import Options
 from fusetrace.frontend.primitives.call import stage
 from fusetrace.frontend.stages.lowered import live_jaxpr, sole_call
 from fusetrace.frontend.staging import staging
+from fusetrace.runtime.backends import restricted_to
 
 NOT_FOREIGN = object()
 REMEMBERED_SIGNATURES = 2048
@@ -167,7 +168,7 @@ class ForeignCalls:
         given = dict(zip(jaxpr.invars, [*consts, *arguments], strict=True))
         inputs = [*compat.open_jaxpr(body)[1], *(x.val if isinstance(x, Literal) else given[x] for x in eqn.invars)]
         device = device_at(call.ordinal)
-        target = self._options.target or device.target()
+        target = restricted_to(device.target(), self._options.target)
         try:
             with failures_as_compile_errors(body, self._options, target):
                 plan = plan_for(body, self._options, target)

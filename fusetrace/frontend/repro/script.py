@@ -53,6 +53,7 @@ def repro_script(jaxpr: Jaxpr, options: Options, target: Target) -> str:
         f"target = ft.{constructor_text(target)}",
     ]
     jit_options = "target=target" + ", backend='emulator'" * (options.backend == "emulator")
+    jit_options += f", matmul={options.matmul!r}" * (options.matmul != "auto")
     parts = [
         "\n".join(_heading(whole, options, writer, runs)),
         *(inspect.getsource(helper).rstrip() for helper in writer.helpers),

@@ -45,14 +45,16 @@ def best_matmul(contiguity: Contiguity, target: Target, *, may_split: bool) -> S
     return max(close, key=lambda each: _area(each.schedule))
 
 
-def ranked_matmuls(contiguity: Contiguity, target: Target, *, margin: float = 1.5) -> list[Scheduled]:
+def ranked_matmuls(
+    contiguity: Contiguity, target: Target, *, margin: float = 1.5, may_split: bool = False
+) -> list[Scheduled]:
     """The legal candidates, from the one that is expected to be fastest to about `margin` times its time."""
     parts = take_apart(contiguity, target)
     found: list[Scheduled] = []
     for bound, outline, loaders in [] if isinstance(parts, Rejected) else _bounded_outlines(parts, target):
         limit = margin * found[0].microseconds if found else math.inf
         if bound <= limit:
-            found = sorted([*found, *_legal(outline, loaders, limit, may_split=False)], key=_time)
+            found = sorted([*found, *_legal(outline, loaders, limit, may_split=may_split)], key=_time)
     return found
 
 

@@ -20,7 +20,7 @@ from fusetrace.ir.nodes import Call, ControlFlow, Graph, Input, Loop, Node, Resu
 from fusetrace.ir.plan import Launch, Plan
 from fusetrace.ir.program import Evaluate
 from fusetrace.runtime import bridge
-from fusetrace.runtime.backends import resolve_backend, target_for
+from fusetrace.runtime.backends import resolve_backend, runnable_on
 from fusetrace.runtime.execute import execute
 from fusetrace.testing.checker.oracle import Oracle
 from fusetrace.testing.checker.xla import KEEPING_CASTS, WITHOUT_YNNPACK
@@ -32,7 +32,7 @@ def blame(fn: Callable[..., Any], args: Sequence[Any], options: Options, oracle:
     backend = resolve_backend(options.backend)
     packed = [strided.pack(arg) for arg in args]
     jaxpr = jax.make_jaxpr(lambda *packed: fn(*map(strided.unpack, packed)))(*packed)
-    stages = compile_jaxpr(jaxpr, options, options.target or target_for(backend))
+    stages = compile_jaxpr(jaxpr, options, runnable_on(backend, options.target))
     with jax.default_device(jax.devices("cpu")[0]):
         inputs = [_on_cpu(as_physical(x)) for x in (*compat.open_jaxpr(jaxpr)[1], *jax.tree.leaves(packed))]
         for name, stage in stages.items():

@@ -55,6 +55,7 @@ def _options_of(jitted: Jitted) -> dict[str, Any]:
         "backend": own.backend,
         "target": own.target,
         "pipeline": own.pipeline,
+        "matmul": own.matmul,
         "autotune": own.tuning_file or False,
         **jitted._jax_options,
     }
@@ -76,7 +77,9 @@ def _run_and_judge(
         results = jitted(*args)
         if problem := oracle.objection(results):
             backend, target = jit_options.get("backend", "auto"), as_target(jit_options.get("target"))
-            options = Options(backend, "allow", target, jit_options.get("pipeline"))
+            options = Options(
+                backend, "allow", target, jit_options.get("pipeline"), matmul=jit_options.get("matmul", "auto")
+            )
             raise MismatchError(f"{problem}.\n{blame(dynamic_fn, undonated, options, oracle)}")
     if problem := oracle.objection_to_arguments(dynamic_args):
         raise MismatchError(f"{problem}.")

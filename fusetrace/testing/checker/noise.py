@@ -93,7 +93,7 @@ class Noise(NamedTuple):
     wide: Any
     """1.0 to add the wide noise, or else 0.0."""
     on_gpu: Any
-    """1.0 if matrix products and convolutions ran in a GPU's libraries, or else 0.0."""
+    """1.0 if convolutions ran in a GPU's libraries, or else 0.0."""
 
     def apply(self, eqn: Any, operands: Sequence[Any], compute: Compute, is_noisy: bool) -> list[Any]:
         """The results of an equation that `rounds`, with errors, and rounded to their own types.
@@ -156,7 +156,7 @@ class Noise(NamedTuple):
 
         # A scatter adds in memory, and so in its own type. Everything else accumulates in float32 at least.
         epsilon = float(jnp.finfo(dtype).eps) if name in _SCATTER_SUMS else _epsilon(dtype)
-        coarse = self.wide * self.on_gpu * _TF32_EPS if _may_use_tf32(eqn) else 0.0
+        coarse = jnp.maximum(self.wide, self.narrow / 2) * _TF32_EPS if _may_use_tf32(eqn) else 0.0
         largest = jnp.where(coarse > 0, 2 / _TF32_EPS, _NOT_AN_INTEGER)
         # If all terms are integers and their sizes add up to one that the type holds, so does every partial sum.
         bound = total(lambda x: jnp.where(_is_integer(x) & (_size(x) <= largest), _size(x), _NOT_AN_INTEGER))
@@ -269,7 +269,7 @@ def _terms_in_a_run(eqn: Any) -> int:
 
 
 def _may_use_tf32(eqn: Any) -> bool:
-    """Whether the program lets a GPU cut the float32 operands of a product down to 10 bits of mantissa."""
+    """Whether the program lets tensor cores cut the float32 operands of a product down to 10 bits of mantissa."""
     if "precision" not in eqn.params or all(atom.aval.dtype not in (np.float32, np.complex64) for atom in eqn.invars):
         return False
     return bool(eqn.params["precision"] != (lax.Precision.HIGHEST, lax.Precision.HIGHEST))

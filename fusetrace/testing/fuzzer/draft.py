@@ -27,6 +27,8 @@ class ProgramBuilder:
     exact: bool = False
     """Whether arguments are small integers and most arithmetic keeps them so. Results must then be right to the bit."""
 
+    most_elements: int = 2 * MOST_ELEMENTS
+
     def one_in(self, count: int) -> bool:
         return self.rng.randrange(count) == count - 1
 
@@ -85,7 +87,7 @@ class ProgramBuilder:
         return self.argument(random_array(self.rng, shape, dtype))
 
     def argument(self, array: RandomArray) -> Value:
-        if math.prod(array.shape) > 2 * MOST_ELEMENTS:
+        if math.prod(array.shape) > self.most_elements:
             raise Unsuitable
         self.values.append(Value(f"v{len(self.values)}", array.shape, array.dtype, array=array))
         return self.values[-1]
@@ -103,7 +105,7 @@ class ProgramBuilder:
                 result = jax.eval_shape(evaluate, specs)
         except (TypeError, ValueError, IndexError, OverflowError, NotImplementedError, ZeroDivisionError) as error:
             raise Unsuitable from error
-        if result.size > 2 * MOST_ELEMENTS or result.weak_type:
+        if result.size > self.most_elements or result.weak_type:
             raise Unsuitable
         self.values.append(Value(f"v{len(self.values)}", result.shape, result.dtype.name, expression))
         return self.values[-1]

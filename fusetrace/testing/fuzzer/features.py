@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from fusetrace.frontend.stages.lowered import Lowered
 from fusetrace.ir.schedule import PIECES, Scheduled, folded_by
 from fusetrace.ir.section import FoldValue, MapValue
+from fusetrace.passes.index.matmul import geometry_of
+from fusetrace.passes.matmul.geometry import Geometry
 from fusetrace.testing.fuzzer.program import Program, Value
 
 
@@ -13,6 +15,8 @@ def features(program: Program, lowered: Lowered) -> frozenset[str]:
     """Each is a family and a name, such as "op: exp"."""
     segments = list(lowered.stages["bundle"].segments())
     reached = {feature for segment in segments for feature in _of_section(segment.work)}
+    tiled = (segment.work for segment in segments if segment.work.schedule.tiles)
+    reached.update(feature for each in tiled for feature in _of_product(geometry_of(each, lowered.target)))
     reached.update(f"library call: {name}" for name in lowered.library_calls)
     arrays = [value.array for value in program.values if value.array]
     traits = {
@@ -40,6 +44,24 @@ def features(program: Program, lowered: Lowered) -> frozenset[str]:
 
 def _control_flow(value: Value) -> list[str]:
     return re.findall(r"lax\.(scan|fori_loop|while_loop|cond|switch)\(", value.expression)
+
+
+def _of_product(geometry: Geometry) -> Iterator[str]:
+    parts, instruction = geometry.parts, "wgmma" if geometry.is_hopper else "mma.sync"
+    traits = {
+        f"{instruction} on {parts.sides[0].dtype.name}": True,
+        "several tiles": geometry.schedule.blocks > 1,
+        "several tiles for a block": geometry.schedule.blocks > geometry.target.sm_count,
+        "batch axes": parts.batch,
+        "a split sum": parts.part,
+        "two products": len(parts.results) > 1,
+        "swapped sides": geometry.tiles.is_swapped,
+        "a transposed operand": any(side.is_along_lines for side in parts.sides),
+        "a computed operand": not all(side.is_plain for side in parts.sides),
+        "a stationary operand": geometry.stationary,
+        "a fold in the epilogue": parts.epilogue.section.of_kind(FoldValue),
+    }
+    return (f"tensor cores: {name}" for name, holds in traits.items() if holds)
 
 
 def _of_section(scheduled: Scheduled) -> Iterator[str]:

@@ -11,25 +11,34 @@ from fusetrace.ir.target import KIB, Target
 from fusetrace.testing.fuzzer.draft import ProgramBuilder, Unsuitable
 from fusetrace.testing.fuzzer.operations import OPERATIONS
 from fusetrace.testing.fuzzer.program import Program, Value
+from fusetrace.testing.fuzzer.tiled_products import MOST_ELEMENTS, add_tiled_product
 
 H100 = Target()
 
 
-def random_program(rng: Random, *, most_operations: int = 12, gpu: Target = H100) -> Program:
-    """A graph of ops with one or more outputs, or its gradient, for a target that `gpu` can run."""
-    draft = ProgramBuilder(rng, x64=rng.randrange(8) == 7, exact=rng.randrange(4) == 3)
-    draft.subject()
+def random_program(rng: Random, *, most_operations: int = 12, gpu: Target = H100, products: bool = False) -> Program:
+    """A graph of ops with one or more outputs, or its gradient, for a target that `gpu` can run.
+
+    With `products`, it starts with a matrix product of several tiles, and all its products are forced to be ours.
+    """
+    if products:
+        draft = ProgramBuilder(rng, x64=False, exact=rng.randrange(3) < 2, most_elements=MOST_ELEMENTS)
+        add_tiled_product(draft)
+    else:
+        draft = ProgramBuilder(rng, x64=rng.randrange(8) == 7, exact=rng.randrange(4) == 3)
+        draft.subject()
     for _ in range(most_operations):
         _add_operation(draft)
-        if not rng.randrange(9):  # Drawn after each op, rather than as a count, so that shrinking can drop any one.
+        # Drawn after each op, rather than as a count, so that shrinking can drop any one.
+        if not rng.randrange(3 if products else 9):
             break
     read = {name for value in draft.values for name in value.operands}
     outputs = [value.name for value in draft.values if value.expression and value.name not in read]
     outputs += [rng.choice(draft.values).name for _ in range(rng.choice((0, 0, 1, 2)))]
-    target = random_target(rng, gpu) if rng.randrange(4) else None
+    target = (_target_for_products if products else random_target)(rng, gpu) if rng.randrange(4) else None
     pipeline_seed = rng.randrange(1000) if draft.one_in(3) else None
     program = Program(tuple(draft.values), tuple(outputs or ["v0"]), False, target, draft.x64, pipeline_seed)
-    program = replace(program, donating=draft.one_in(3)).without_dead_code()
+    program = replace(program, donating=draft.one_in(3), matmul="fusetrace" if products else "auto").without_dead_code()
     gradient = replace(program, gradient=True)
     return gradient if draft.one_in(4) and _has_one_gradient(program) and _can_trace(gradient) else program
 
@@ -52,6 +61,18 @@ def random_target(rng: Random, gpu: Target = H100) -> Target:
     )
 
 
+def _target_for_products(rng: Random, gpu: Target) -> Target:
+    """With either kind of tensor core instruction, and so few SMs that each does several tiles."""
+    return replace(
+        gpu,
+        sm_count=min(gpu.sm_count, rng.choice((132, 16, 5, 3, 2, 1))),
+        warpgroup_products=gpu.warpgroup_products and rng.randrange(5) < 2,
+        shared_bytes_per_block=min(gpu.shared_bytes_per_block, KIB * rng.choice((227, 227, 163, 99))),
+        l2_bytes=rng.choice((gpu.l2_bytes, 64 * KIB)),
+        bytes_per_us=rng.choice((gpu.bytes_per_us, 3e4, 3e2)),
+    )
+
+
 def at_another_extent(rng: Random, program: Program) -> Program | None:
     """The same code, on arguments that are shorter wherever they have the first one's leading extent.
 
@@ -69,7 +90,12 @@ def at_another_extent(rng: Random, program: Program) -> Program | None:
             continue
         try:
             values.append(
-                replace(ProgramBuilder(rng, program.x64, values.copy()).assign(value.expression), name=value.name)
+                replace(
+                    ProgramBuilder(rng, program.x64, values.copy(), most_elements=MOST_ELEMENTS).assign(
+                        value.expression
+                    ),
+                    name=value.name,
+                )
             )
         except Unsuitable:
             return None

@@ -18,6 +18,7 @@ from fusetrace.passes.index.derive import derive_indices
 from fusetrace.passes.kernel.shared_memory import allocate_shared_memory
 from fusetrace.passes.lower.routine import lower
 from fusetrace.passes.manager import Pass
+from fusetrace.passes.matmul.search import has_products, ranked_matmuls
 from fusetrace.passes.planner import Planner
 from fusetrace.passes.schedule.candidates import ceil_div
 from fusetrace.passes.schedule.edit import with_schedule
@@ -67,6 +68,9 @@ def _same(value: object) -> list[object]:
 
 def _any_candidate(rng: Random, contiguity: Contiguity, target: Target, may_split: bool) -> Scheduled | Rejected:
     """One of the scheduler's own, good or bad."""
+    if has_products(contiguity.section):
+        tiled = ranked_matmuls(contiguity, target, margin=2, may_split=may_split)
+        return rng.choice(tiled) if tiled else Planner(target).schedule(contiguity, may_split=may_split)
     ranked = ranked_schedules(contiguity, target, may_split=may_split, breadth=1)
     candidates = [each for each in ranked if _is_modest(each.schedule, contiguity)]
     return rng.choice(candidates) if candidates else Planner(target).schedule(contiguity, may_split=may_split)
@@ -88,7 +92,7 @@ class _Misjudging(Planner):
         if isinstance(chosen, Rejected):
             return chosen
         # Merging work over unrelated axes multiplies their extents.
-        points = math.prod(axis.extent for axis in contiguity.section.axes)
+        points = 0 if chosen.schedule.tiles else math.prod(axis.extent for axis in contiguity.section.axes)
         return replace(chosen, microseconds=self._rng.uniform(1, 20) + points // _POINTS_PER_US)
 
     def answers_about(self, graphs: Iterable[Graph]) -> tuple[()]:
@@ -110,6 +114,11 @@ def _random_schedule(rng: Random, contiguity: Contiguity, target: Target, edits:
     start = _any_candidate(rng, contiguity, target, may_split=False)
     if isinstance(start, Rejected):
         raise ValueError(start.reason)
+    if tiles := start.schedule.tiles:
+        stages, band = rng.randint(2, tiles.stages), rng.choice((1, 2, 3))
+        fewer = replace(tiles, stages=stages, results=rng.randint(1, tiles.results), band=band)
+        tighter = with_schedule(contiguity, replace(start.schedule, tiles=fewer), target)
+        return tighter if isinstance(tighter, Scheduled) else start
     legal = [start]
     for _ in range(rng.randint(0, edits) if start.schedule.tilings else 0):
         schedule = rng.choice(_KINDS_OF_EDIT)(rng, legal[-1].schedule, contiguity)

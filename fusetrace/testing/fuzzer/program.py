@@ -11,6 +11,7 @@ from typing import Any
 import jax
 
 from fusetrace.frontend.stages.lowered import Lowered
+from fusetrace.ir.nodes import Matmul
 from fusetrace.ir.target import Target, constructor_text
 from fusetrace.testing.checker.checking import check_and_lower
 from fusetrace.testing.fuzzer.arrays import RandomArray
@@ -66,6 +67,7 @@ class Program:
     """That of the `random_pipeline` which compiles it, in place of the default one."""
     donating: bool = False
     """Whether arguments are donated where a result can take their place."""
+    matmul: Matmul = "auto"
 
     @property
     def inputs(self) -> list[Value]:
@@ -104,7 +106,12 @@ class Program:
         pipeline = None if self.pipeline_seed is None else random_pipeline(self.pipeline_seed)
         with jax.enable_x64(self.x64):
             return check_and_lower(
-                self.fn, self.args, target=self.target, pipeline=pipeline, donate_argnums=self.donated
+                self.fn,
+                self.args,
+                target=self.target,
+                pipeline=pipeline,
+                donate_argnums=self.donated,
+                matmul=self.matmul,
             )
 
     def without_dead_code(self) -> "Program":
@@ -125,6 +132,8 @@ class Program:
             arguments.append("target=target")
         if self.pipeline_seed is not None:
             arguments.append(f"pipeline=random_pipeline({self.pipeline_seed})")
+        if self.matmul != "auto":
+            arguments.append(f"matmul={self.matmul!r}")
         if self.donated:
             arguments.append(f"donate_argnums={self.donated}")
         return "\n".join([*lines, f"check({', '.join(arguments)})\n"])

@@ -19,6 +19,8 @@ from fusetrace.testing.fuzzer.generate import at_another_extent, random_program
 from fusetrace.testing.fuzzer.minimise import minimise
 from fusetrace.testing.fuzzer.program import Program
 
+_SEEDS_PER_PRODUCT = 10
+
 
 @dataclass(frozen=True)
 class Trial:
@@ -32,10 +34,12 @@ class Trial:
     """The compiler and the backend that it ran on."""
 
 
-def run_trial(seed: int, shrink: bool, if_killed: Callable[[Trial], None], *, two_extents: bool = False) -> Trial:
+def run_trial(
+    seed: int, shrink: bool, if_killed: Callable[[Trial], None], *, two_extents: bool = False, products: bool = False
+) -> Trial:
     """Before each step that might crash the process, `if_killed` is told what to report in that case."""
     rng = Random(seed)
-    program = random_program(rng, gpu=target_for("auto"))
+    program = random_program(rng, gpu=target_for("auto"), products=products or seed % _SEEDS_PER_PRODUCT == 1)
     first = _attempt(seed, program, shrink, if_killed)
     if isinstance(first, Trial):
         return first
