@@ -51,12 +51,13 @@ notebooks: $(DEV_ENV)
 # API errors are left out: fusetrace checks each of its own calls, and cuda-bindings asks an older driver for
 # functions that it lacks.
 TOOLS ?= memcheck racecheck
+SANITIZED ?= tests/passes/test_schedules.py tests/passes/test_matmul.py
 sanitize: $(DEV_ENV)
 	$(RUN) -c 'import jax, sys; jax.default_backend() == "gpu" or sys.exit("make sanitize needs a GPU, and JAX sees none")'
 	status=0; for tool in $(TOOLS); do \
 	  XLA_PYTHON_CLIENT_ALLOCATOR=platform compute-sanitizer --tool $$tool --kernel-name kns=fusetrace \
 	    --report-api-errors no --target-processes all --error-exitcode 1 \
-	    $(RUN) -m pytest tests/passes/test_schedules.py $(ARGS) || status=1; \
+	    $(RUN) -m pytest $(SANITIZED) $(ARGS) || status=1; \
 	done; exit $$status
 
 bench: $(DEV_ENV)

@@ -56,7 +56,7 @@ class Target:
 
     @staticmethod
     def named(arch: str) -> "Target":
-        """The data-centre GPU of an architecture: an A100, an H100 SXM or a B200."""
+        """The data-centre GPU of an architecture: an A100, an L40S, an H100 SXM, a B200 or an RTX PRO 6000."""
         for target in _TARGETS:
             if target.arch == arch:
                 return target
@@ -67,8 +67,12 @@ class Target:
 _TARGETS = (
     Target(arch="sm_80", sm_count=108, shared_bytes_per_block=163 * KIB, cluster_size=1, l2_bytes=40 * MIB,
            bytes_per_us=1.75e6, cycles_per_us=1410.0),
+    Target(arch="sm_89", sm_count=142, threads_per_sm=1536, shared_bytes_per_block=99 * KIB, cluster_size=1,
+           l2_bytes=96 * MIB, bytes_per_us=0.75e6, cycles_per_us=2520.0),
     Target(),
     Target(arch="sm_100", sm_count=148, l2_bytes=126 * MIB, bytes_per_us=6.8e6, cycles_per_us=1965.0),
+    Target(arch="sm_120", sm_count=188, threads_per_sm=1536, shared_bytes_per_block=99 * KIB, l2_bytes=128 * MIB,
+           bytes_per_us=1.5e6, cycles_per_us=2430.0),
 )  # fmt: skip
 
 

@@ -76,9 +76,9 @@ def two_launches(x):
 
 @pytest.mark.parametrize("seed", range(16))
 def test_all_of_a_random_program_is_shown(seed, tmp_path):
-    program = random_program(random.Random(seed))
+    program = random_program(random.Random(seed), products=seed >= 12)
     with jax.enable_x64(program.x64):
-        low = ft.jit(program.fn, target=program.target).lower(*program.args)
+        low = ft.jit(program.fn, target=program.target, matmul=program.matmul).lower(*program.args)
     *_, report = show_everything(low, tmp_path / "report.html")
     assert all(kernel.name in text_of(report) for kernel in low.kernels)
 
@@ -94,6 +94,7 @@ def test_all_of_a_random_program_is_shown(seed, tmp_path):
         (lambda x: jax.lax.map(jnp.tanh, x), [f32(4, 64)], "Body 1 of 1 of `scan`"),
         (lambda x, i: x[i].at[i].add(1.0), [f32(64, 64), np.arange(9)], "scatter"),
         (lambda x: x * 2, [f32(2**17, 2**16)], "64 bits"),
+        (lambda x: jnp.tanh(x @ x.T), [f32(4096, 256)], "fetched by the copy engine"),
     ],
 )
 def test_unusual_programs_are_reported(fn, args, words, tmp_path):

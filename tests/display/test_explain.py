@@ -13,8 +13,8 @@ F32 = jnp.float32
 MATRIX = Spec((4096, 1024), F32)
 
 
-def explained(fn, *args):
-    return ft.jit(fn).lower(*args, target="sm_90").explain()
+def explained(fn, *args, **options):
+    return ft.jit(fn, **options).lower(*args, target="sm_90").explain()
 
 
 def test_it_names_arguments_and_counts_bytes_against_the_minimum():
@@ -40,7 +40,7 @@ def test_it_says_what_xla_runs():
     def fn(x, w):
         return jax.lax.rng_uniform(x[0, 0], x[0, 1], (4,)), jnp.tanh(jnp.exp(x) @ w)
 
-    text = explained(fn, MATRIX, Spec((1024, 64), F32))
+    text = explained(fn, MATRIX, Spec((1024, 64), F32), matmul="xla")
     assert "XLA runs the library call dot_general at" in text and "XLA runs rng_uniform at" in text
     assert "needs its result in memory" in text and "reads the result of dot_general at" in text
 
@@ -68,7 +68,9 @@ def test_the_minimum_counts_each_byte_once():
     def halves(x, w):
         return ((x[:1024] * 2) @ w) * x[1024:]
 
-    assert "move 21.0 MB, which is 1.00 times" in explained(halves, Spec((2048, 1024), F32), Spec((1024, 1024), F32))
+    assert "move 21.0 MB, which is 1.00 times" in explained(
+        halves, Spec((2048, 1024), F32), Spec((1024, 1024), F32), matmul="xla"
+    )
     assert "move 8.4 MB, which is 1.00 times" in explained(lambda x: x[:1024] + x[1:1025], MATRIX)
 
 

@@ -32,7 +32,7 @@ def test_kernels_and_library_calls_keep_their_own_scopes():
     (launch,) = launch_names(low)
     assert "model/weights" in launch and "scores" not in launch
     assert "model/scores/dot_general" in low.compile().as_text()
-    assert re.search(r"dot_general at \S+ in model/scores\n", low.explain()) and "  in model/weights\n" in low.explain()
+    assert re.search(r"dot_general at \S+ in model/scores:", low.explain()) and "  in model/weights\n" in low.explain()
 
 
 @pytest.mark.parametrize("jit", [jax.jit, ft.jit])

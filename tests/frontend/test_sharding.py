@@ -195,3 +195,30 @@ print(ft.jit(lambda x: (x * 2).sum(), fallback="error")(jax.device_put(np.ones((
     for _ in range(2):
         assert subprocess.check_output([sys.executable, "-c", script], env=os.environ | flags, text=True) == "64.0\n"
         assert any(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    "specs", [(ROWS, COLUMNS, P("b")), (TILES, P("b"), P()), (ALL_ROWS, ROWS, P())], ids=["tiles", "summed", "weights"]
+)
+def test_automatically_sharded_products_keep_the_collectives_and_add_none(specs, rng):
+    def layer(x, w, b):
+        return jnp.tanh((x @ w + b) / 64)
+
+    shapes = (128, 96), (96, 160), (160,)
+    args = [put(rng.integers(-2, 3, shape).astype(np.float32), spec) for shape, spec in zip(shapes, specs, strict=True)]
+    text = assert_sharded_like_jax(layer, *args, wrap=functools.partial(jit, matmul="fusetrace"))
+    theirs = jax.jit(layer).lower(*args).compile().as_text()
+    for collective in ("all-reduce", "all-gather", "all-to-all", "reduce-scatter", "collective-permute"):
+        assert count(collective, text) == count(collective, theirs)
+
+
+def test_products_in_a_shard_map_are_ours_and_keep_its_sum(rng):
+    @functools.partial(jax.shard_map, mesh=make_mesh(), in_specs=(TILES, P("b")), out_specs=ROWS)
+    def layer(x, w):
+        return jnp.tanh(lax.psum(jnp.abs(x) @ w, "b") / 64)
+
+    x, w = (rng.integers(-2, 3, shape).astype(np.float32) for shape in ((128, 96), (96, 160)))
+    text = assert_sharded_like_jax(
+        layer, put(x, TILES), put(w, P("b")), wrap=functools.partial(jit, matmul="fusetrace")
+    )
+    assert (count("dot", text), count("all-reduce", text)) == (0, 1) and "fusetrace_matmul" in text

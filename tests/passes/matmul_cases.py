@@ -1,5 +1,6 @@
 """Programs with matrix products. Their arguments are small integers, so every order of summing gives the same bits."""
 
+import dataclasses
 from typing import Any, NamedTuple
 
 import jax
@@ -7,8 +8,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+import fusetrace as ft
+
 bf16, f16, f32, i8, u8, i32 = jnp.bfloat16, jnp.float16, jnp.float32, jnp.int8, jnp.uint8, jnp.int32
 e4m3, e5m2 = jnp.float8_e4m3fn, jnp.float8_e5m2
+
+# With so few SMs every block does several tiles, and the rings wrap around.
+TARGETS = {
+    "wgmma": ft.Target(sm_count=4),
+    "mma_sync": dataclasses.replace(ft.Target.named("sm_80"), sm_count=4),
+}
 
 
 class Case(NamedTuple):
@@ -145,6 +154,7 @@ FUSED = {
     "scaled_operand": Case(lambda x, s, b, w: wide(jax.nn.relu(x * s + b), w), (A, ((K,),), ((K,),), ((K, 64),)), 1),
     "operand_not_zero_at_zero": Case(lambda x, y: wide(x + 1, y - 1), (((M, 100),), ((100, 72),))),
     "normalised_rows": Case(normalised_rows, (A, B)),
+    "producers_that_feed_each_other": Case(lambda x, y: (wide(x * 3, jnp.abs(y)), x + y.max()), (A, ((K, 16),))),
     "gathered_rows": Case(lambda x, rows, w: wide(x[rows], w), (A, ((150,), i32, 0, M), ((K, 64),))),
     "int8_weights": Case(lambda x, w, s: wide(x, w.astype(bf16) * s), (((16, 256),), ((256, 528), i8, -128, 128), ((528,),)), 1),
     "int4_dtype_weights": Case(lambda x, w: wide(x, w.astype(bf16)), (((16, 256),), ((256, N), jnp.int4, -8, 8))),

@@ -45,12 +45,14 @@ def test_weights_are_unpacked_inside_a_thin_product():
     assert sum(kernel.bytes_read + kernel.bytes_written for kernel in low.kernels) < 1.3 * 2048 * 8192
 
 
-def test_the_casts_scales_and_slices_of_weights_are_left_to_xla(rng):
+def test_the_casts_scales_and_slices_of_weights_go_with_their_product(rng):
     def layers(x, weights, scales):
         return lax.scan(lambda x, layer: (x @ (layer[0].astype(BF16) * layer[1]), None), x, (weights, scales))[0]
 
     specs = Spec((16, 4096), BF16), Spec((4, 4096, 4096), jnp.int8), Spec((4, 4096), BF16)
-    low = ft.jit(layers).lower(*specs, target="sm_90")
+    ours = ft.jit(layers).lower(*specs, target="sm_90")
+    assert "dot_general" not in ours.library_calls and sum(kernel.bytes_written for kernel in ours.kernels) < 4e6
+    low = ft.jit(layers, matmul="xla").lower(*specs, target="sm_90")
     assert {"dynamic_slice", "convert_element_type", "mul"} <= set(low.delegated)
     assert sum(kernel.bytes_written for kernel in low.kernels) < 1e6
     x, weights = (rng.integers(-1, 2, shape) for shape in ((9, 80), (2, 80, 80)))

@@ -1,6 +1,4 @@
-"""Matrix products on tensor cores: their values on both instruction sets, and who is chosen to run them."""
-
-import dataclasses
+"""Matrix products on tensor cores: their values, on both instruction sets."""
 
 import jax
 import numpy as np
@@ -8,13 +6,7 @@ import pytest
 
 import fusetrace as ft
 from fusetrace.passes.matmul.search import ranked_matmuls
-from tests.passes.matmul_cases import CASES
-
-# With so few SMs every block does several tiles, and the rings wrap around.
-TARGETS = {
-    "wgmma": ft.Target(sm_count=4),
-    "mma_sync": dataclasses.replace(ft.Target.named("sm_80"), sm_count=4),
-}
+from tests.passes.matmul_cases import CASES, TARGETS
 
 
 def assert_exact(got, wanted):

@@ -105,7 +105,7 @@ def test_a_broken_profiler_leaves_the_rest(log, monkeypatch):
 @pytest.mark.nvrtc
 def test_without_times_it_has_all_else():
     spec = jax.ShapeDtypeStruct((4096, 4096), jnp.bfloat16)
-    layers = ft.jit(lambda x, w: jnp.tanh(jnp.tanh(x @ w) @ w), target="sm_90")
+    layers = ft.jit(lambda x, w: jnp.tanh(jnp.tanh(x @ w) @ w), target="sm_90", matmul="xla")
     result = ft.profile(layers, spec, spec)
     (kernel,) = result.kernels
     assert (kernel.numbers, kernel.launches, kernel.bytes_per_launch, kernel.spill_bytes) == (

@@ -40,7 +40,7 @@ def aligned(values):
     """A copy on a 64-byte boundary, as XLA's buffers on the CPU are."""
     values = np.asarray(values)
     raw = np.empty(values.nbytes + 64, np.uint8)
-    copy = raw[-raw.ctypes.data % 64 :][: values.nbytes].view(values.dtype)
+    copy = raw[-raw.ctypes.data % 64 :][: values.nbytes].view(values.dtype).reshape(values.shape)
     copy[...] = values
     return copy
 

@@ -3,6 +3,7 @@
 Only a wrong value or a fault in the emulator counts. A pass that crashes would show nothing about the checker.
 """
 
+import dataclasses
 import functools
 import importlib
 import re
@@ -14,8 +15,9 @@ import pytest
 
 import fusetrace as ft
 from fusetrace.testing import MismatchError, check
+from tests.passes.matmul_cases import CASES, TARGETS
 
-EMULATOR_FAULT = r"kernel \w+: (out of bounds|misaligned|race|conflicting writes|unwritten shared memory)"
+EMULATOR_FAULT = r"kernel \w+: (out of bounds|misaligned|race|conflicting writes|unwritten (shared memory|output))"
 ONE_SM = ft.Target(sm_count=1, cluster_size=1, bytes_per_us=3e3)
 MANY_SMS = ft.Target(sm_count=16, threads_per_block=128, threads_per_sm=128, cluster_size=1, bytes_per_us=3e3)
 
@@ -128,6 +130,41 @@ def test_the_bug_is_caught(name, dtype, rng, monkeypatch):
     plant_at(where, plant, monkeypatch)
     with pytest.raises((MismatchError, ft.KernelError, jax.errors.JaxRuntimeError)) as caught:
         check(functools.partial(fn), x, **options)  # A new function, so that nothing compiled is reused.
+    assert caught.type is MismatchError or re.search(EMULATOR_FAULT, str(caught.value))
+
+
+def with_longer_tensors(real):
+    return lambda buffer, dtype, offset, extents, *rest: real(
+        buffer, dtype, offset, (extents[0] + 8, *extents[1:]), *rest
+    )
+
+
+def fetched_too_seldom(real):
+    return lambda self, side: tuple(dataclasses.replace(guard, stop=1) for guard in real(self, side))
+
+
+# (where, the planted version given the real one, a case of tests/passes/matmul_cases.py, its target)
+TILE_BUGS = {
+    "boxes that reach past the last term": ("passes.index.matmul:TensorMap", with_longer_tensors, "bf16_nt", "wgmma"),
+    "computed terms past the last": ("ir.loops:TileLoops.inside", returning(()), "operand_not_zero_at_zero", "wgmma"),
+    "copied terms past the last": ("passes.index.derive:_within_tilings", returning([]), "bf16_nt", "mma_sync"),
+    "results past the last row": ("passes.index.derive:_within_tilings", returning([]), "residual", "wgmma"),
+    "a tile too few": ("passes.lower.matmul:_Teams._count", lambda real: lambda *args: real(*args) // 2, "bf16_nn", "wgmma"),
+    "a short last step": ("passes.matmul.geometry:Geometry.used_depth", lambda real: 16, "one_step", "mma_sync"),
+    "a stationary operand in one stage": ("passes.lower.matmul:_Teams._is_missing", fetched_too_seldom, "column_sums", "wgmma"),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("name", TILE_BUGS)
+def test_a_bug_at_the_edge_of_a_tile_is_caught(name, monkeypatch):
+    where, plant, case, target = TILE_BUGS[name]
+    fn, arguments = CASES[case].fn, [np.asarray(each) for each in CASES[case].arguments()]
+    options = {"backend": "emulator", "target": TARGETS[target], "matmul": "fusetrace"}
+    check(functools.partial(fn), *arguments, **options)
+
+    plant_at(where, plant, monkeypatch)
+    with pytest.raises((MismatchError, ft.KernelError, jax.errors.JaxRuntimeError)) as caught:
+        check(functools.partial(fn), *arguments, **options)
     assert caught.type is MismatchError or re.search(EMULATOR_FAULT, str(caught.value))
 
 

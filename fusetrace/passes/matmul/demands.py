@@ -18,7 +18,7 @@ from fusetrace.passes.matmul.geometry import Geometry
 from fusetrace.passes.matmul.parts import Group, Side, alignment_along
 from fusetrace.passes.recomputation import instructions
 
-_BASE_REGISTERS = 30
+_BASE_REGISTERS, _SPARE_REGISTERS = 30, 16
 _WGMMA_REGISTERS, _MMA_REGISTERS = 26, 52
 """Beside the sums. `mma.sync` needs its operands in registers too."""
 FETCHER_REGISTERS, _MOST_REGISTERS = 24, 232
@@ -183,7 +183,7 @@ def team_registers(geometry: Geometry, others: Sequence[tuple[int, Demand]]) -> 
     given = geometry.launch_registers
     multiplying = geometry.sum_registers + (_WGMMA_REGISTERS if geometry.is_hopper else _MMA_REGISTERS)
     needs = [_whole(demand.registers) for _, demand in others]
-    if max(multiplying, *needs) <= given and (not geometry.is_hopper or max(needs) + 16 <= given):
+    if max(multiplying, max(needs) + _SPARE_REGISTERS) <= given:
         return 0, [0] * len(others)
     if not geometry.is_hopper or _whole(multiplying) > _MOST_REGISTERS:
         return None

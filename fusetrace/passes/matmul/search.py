@@ -20,7 +20,7 @@ from fusetrace.passes.matmul.parts import Parts, take_apart
 
 _NO_EPILOGUE = Demand(0, 0, 0, 0, 0)
 _AMPLE_STAGES, _MOST_OUTLINES = 4, 10
-_STEADY_MARGIN = 1.04
+_STEADY_MARGIN = 1.06
 """The largest tile is kept unless another is this much faster, so that nearby numbers of rows share a kernel."""
 
 

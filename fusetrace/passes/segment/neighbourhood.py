@@ -101,10 +101,19 @@ class Neighbourhood:
         inputs = frozenset(each for each in used if each in stop)
         return self.subgraphs.subgraph(list(outputs), inputs)
 
-    def waits_for_itself(self, replaced: Collection[Group], kernels: Iterable[Subgraph]) -> bool:
-        """Whether something that the kernels read needs a result of the groups that they replace."""
-        writers = (self.fuser.writer.get(node_id) for kernel in kernels for node_id in kernel.inputs)
-        return self.groups.leads_to(replaced, {writer for writer in writers if writer and writer not in replaced})
+    def in_running_order(self, kernels: Sequence[Subgraph], replaced: Collection[Group]) -> list[Subgraph] | None:
+        """None if one of the kernels would read what only the replaced groups make, or what waits for those."""
+        writers = {each: self.fuser.writer.get(each) for kernel in kernels for each in kernel.inputs}
+        if self.groups.leads_to(replaced, {writer for writer in writers.values() if writer and writer not in replaced}):
+            return None
+        missing = {each for each, writer in writers.items() if writer in replaced}
+        missing.update(each for kernel in kernels for each in kernel.outputs)
+        waiting, ordered = list(kernels), []
+        while ready := next((kernel for kernel in waiting if missing.isdisjoint(kernel.inputs)), None):
+            waiting.remove(ready)
+            ordered.append(ready)
+            missing.difference_update(ready.outputs)
+        return None if waiting else ordered
 
     def replace(self, replaced: Sequence[Group], kernels: Sequence[tuple[Subgraph, Scheduled]]) -> list[Group]:
         """The kernels come in an order in which they can run."""

@@ -223,8 +223,9 @@ class ProductChooser:
             edits |= self._edits(product, product.contraction.changed(operands=operands), parts)
         theirs = sum(map(self._library_time, products)) + sum(group.fusion.microseconds for group in neighbours)
         with self._edited(edits):
-            subgraphs = self._kernels(products, list(feeds.values()), epilogue, parts)
-            if around.waits_for_itself([*calls, *neighbours], subgraphs):
+            wanted = self._kernels(products, list(feeds.values()), epilogue, parts)
+            if (subgraphs := around.in_running_order(wanted, [*calls, *neighbours])) is None:
+                self._obstacle = "what is fused with it would have to wait for its own result"
                 return
             kernels = []
             for subgraph in subgraphs:

@@ -304,13 +304,18 @@ void finish_copy(unsigned address, size_t bytes, unsigned mbarrier, Clock& clock
   clock.times[kWarps + mbarrier] = ++now;
 }
 
+unsigned tick() { return ++now; }
+
 void passed_proxy_fence() { proxy_fenced[running.thread] = ++now; }
 
 // Tiles are written in aligned pieces, so the two ends stand for the rest. That makes the check eight times as fast.
-void read_in_background(unsigned address, const void* place) {
+void read_in_background(unsigned address, unsigned since, const void* place) {
   for (const unsigned byte : {address, address + 15}) {
-    check_shared({reinterpret_cast<uintptr_t>(shared_at(byte)), 1, Use::read, place});
     const Event& write = histories[byte].write;
+    if (write.time >= since && write.time != kNever) {
+      fail(place, write.place, "missing wait: byte %u of %s is written while a wgmma reads it", byte, shared_name(0).chars);
+    }
+    check_shared({reinterpret_cast<uintptr_t>(shared_at(byte)), 1, Use::read, place});
     if (write.thread < kCopier && write.time >= proxy_fenced[write.thread]) {
       fail(place, write.place, "missing fence: a wgmma reads byte %u of %s, which %s wrote with no proxy fence after it",
            byte, shared_name(0).chars, thread_name(write.thread).chars);

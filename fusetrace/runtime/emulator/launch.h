@@ -98,8 +98,10 @@ void learn(const Clock& barrier);
 void start_copy(unsigned address, size_t bytes, const void* place);
 void finish_copy(unsigned address, size_t bytes, unsigned mbarrier, Clock& clock);
 void passed_proxy_fence();
-// A wgmma reads the 16 bytes at this shared address.
-void read_in_background(unsigned address, const void* place);
+// A time that is later than everything so far.
+unsigned tick();
+// A wgmma has been reading the 16 bytes at this shared address since that time.
+void read_in_background(unsigned address, unsigned since, const void* place);
 
 // Returns the kernel's parameter: copies of the buffers, with space between them, and then the sizes.
 void* const* begin_launch();

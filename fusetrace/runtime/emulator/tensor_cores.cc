@@ -120,7 +120,7 @@ struct Wgmma {
   unsigned long long left, right;
   bool accumulates;
   WgmmaShape shape;
-  unsigned group;
+  unsigned group, since;
   const void* place;
 };
 
@@ -154,7 +154,7 @@ int first_row() { return running.thread / kWarp % 4 * kRows; }
 
 void check_operands(const Wgmma& wgmma) {
   const WgmmaShape& shape = wgmma.shape;
-  const auto check = [&](unsigned address, int, int) { checker::read_in_background(address, wgmma.place); };
+  const auto check = [&](unsigned address, int, int) { checker::read_in_background(address, wgmma.since, wgmma.place); };
   each_chunk(wgmma.left, shape.left, shape.left_transposed, first_row(), kRows, check);
   each_chunk(wgmma.right, shape.right, shape.right_transposed, 0, shape.columns, check);
 }
@@ -221,7 +221,7 @@ void start_wgmma(void* sums, unsigned long long left, unsigned long long right, 
   Queue& queue = queues[running.thread];
   if (!queue.is_fenced) fail(CALLER, nullptr, "missing fence: a wgmma starts before any wgmma_fence()");
   if (left >> 62 != 1 || right >> 62 != 1) fail(CALLER, nullptr, "the emulator has only the 128-byte swizzle");
-  queue.started.push_back({sums, left, right, accumulates, shape, queue.committed, CALLER});
+  queue.started.push_back({sums, left, right, accumulates, shape, queue.committed, running.launch.checked ? checker::tick() : 0, CALLER});
   // A GPU may read the operands at any time from now until the wait.
   if (running.launch.checked && running.thread % kWarp == kWarp - 1) check_operands(queue.started.back());
 }

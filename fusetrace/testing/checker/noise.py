@@ -227,7 +227,7 @@ def _wide_error(eqn: Any, operands: Sequence[Any], result: Any, is_noisy: bool) 
     if name == "logistic":
         return (2 + jnp.maximum(-operands[0], 0)) * size
     if name == "tanh":
-        return 7 * size  # As `fast_tanh`.
+        return 7 * size  # As XLA's own.
     if name in ("lgamma", "digamma", "cumlogsumexp"):
         return 4 * (1 + size)  # They pass through zero by cancellation.
     return 0.0 if name in ("mul", "square") else 2 * size

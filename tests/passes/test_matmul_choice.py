@@ -1,0 +1,132 @@
+"""Who runs a matrix product, what it is fused with, and whether its kernel compiles well."""
+
+import functools
+import json
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import ShapeDtypeStruct as Spec
+from jax import lax
+
+import fusetrace as ft
+from benchmarks.targets import MATMUL_TIMES
+from benchmarks.whole_programs.contractions import PROGRAMS
+from fusetrace.runtime import nvrtc
+from fusetrace.runtime.source import without_comment_lines
+from fusetrace.timing import Timing
+from fusetrace.tuning import autotuner, products
+from tests.passes.matmul_cases import bf16, f32
+
+LAYER = Spec((4096, 1024), bf16), Spec((1024, 2048), bf16), Spec((2048,), bf16)
+
+
+def layer(x, w, b):
+    return jax.nn.gelu(x @ w + b)
+
+
+def lowered(fn, *specs, target="sm_90", **options):
+    return ft.jit(functools.partial(fn), **options).lower(*specs, target=target)
+
+
+@functools.cache
+def at_full_size(name):
+    made = []
+
+    def build():
+        fn, arguments = PROGRAMS[name]()
+        made.append(fn)
+        return arguments
+
+    specs = jax.eval_shape(build)
+    return made[0], *specs
+
+
+@pytest.mark.parametrize(
+    ("fn", "specs", "matmul", "is_ours", "reason"),
+    [
+        (layer, LAYER, "auto", True, r"on tensor cores: ours would take about \d+ us, and XLA's \d+"),
+        (layer, LAYER, "xla", False, 'the function has matmul="xla"'),
+        (jnp.matmul, LAYER[:2], "auto", False, "there is nothing around it to fuse"),
+        (jnp.matmul, LAYER[:2], "fusetrace", True, 'the function has matmul="fusetrace"'),
+        (lambda x: jnp.tanh(x @ x), [Spec((128, 128), bf16)], "auto", False, "too small"),
+        (lambda x: jnp.matmul(x, x, precision="highest") + 1, [Spec((2048, 2048), f32)], "auto", False, "at this precision"),
+        (lambda x: x @ x + 1, [Spec((2048, 2048), jnp.int32)], "auto", False, "do not multiply int32 by int32"),
+    ],
+)  # fmt: skip
+def test_explain_says_who_runs_a_product_and_why(fn, specs, matmul, is_ours, reason):
+    low = lowered(fn, *specs, matmul=matmul)
+    assert ("dot_general" not in low.library_calls) == is_ours
+    assert re.search(reason, low.explain())
+
+
+def test_the_option_is_checked():
+    with pytest.raises(ValueError, match="matmul must be one of 'auto', 'fusetrace', 'xla', not 'cublas'"):
+        ft.jit(layer, matmul="cublas")
+
+
+def test_float32_keeps_its_bits_wherever_the_program_asks_for_them():
+    x = np.full((96, 96), 1 + 2**-20, f32)
+    with jax.default_matmul_precision("highest"):
+        assert ft.jit(lambda x: x @ np.eye(96, dtype=f32), matmul="fusetrace")(x)[0, 0] == x[0, 0]
+    assert ft.jit(lambda x: x @ np.eye(96, dtype=f32), matmul="fusetrace")(x)[0, 0] == 1
+    algorithm = functools.partial(jnp.matmul, precision=lax.DotAlgorithmPreset.F32_F32_F32)
+    assert "dot_general" in lowered(algorithm, x, x, matmul="fusetrace").library_calls
+
+
+def test_many_numbers_of_rows_share_a_kernel_or_two():
+    sources = {
+        without_comment_lines(kernel.source)
+        for rows in range(8192, 65536, 4099)
+        for kernel in lowered(layer, Spec((rows, 1024), bf16), *LAYER[1:]).kernels
+    }
+    assert len(sources) <= 2
+
+
+def test_a_product_that_is_only_reduced_is_never_stored():
+    low = lowered(
+        lambda x, w: jax.nn.logsumexp((x @ w).astype(f32), 1), Spec((8192, 512), bf16), Spec((512, 32768), bf16)
+    )
+    assert not low.library_calls and sum(kernel.bytes_written for kernel in low.kernels) < 8192 * 32768 / 10
+
+
+def test_few_tiles_split_the_sum_without_atomics():
+    low = lowered(lambda x, y: x.T @ y, Spec((65536, 128), bf16), Spec((65536, 256), bf16), matmul="fusetrace")
+    product, _ = low.kernels
+    assert product.grid[0] > 100 and "atomic" not in product.source.split("DEVICE void section0")[1]
+
+
+@pytest.mark.parametrize("winner", ["xla", "fusetrace"])
+def test_autotuning_times_both_sides_and_remembers(winner, tmp_path, monkeypatch):
+    timed = []
+
+    def timer(calls, repeats):
+        timed.append({side: jax.block_until_ready(call()) for side, call in calls.items()})
+        return {side: Timing(1 if side == winner else 2, ()) for side in calls}
+
+    monkeypatch.setattr(products, "timer_for", lambda backend, target: timer)
+    monkeypatch.setattr(autotuner.Autotuner, "__call__", lambda self, program, target: program)
+    path, specs = tmp_path / "tuning.json", (Spec((512, 256), bf16), Spec((256, 512), bf16), Spec((512,), bf16))
+    for _ in range(2):
+        low = ft.jit(functools.partial(layer), autotune=path).lower(*specs)
+        assert ("dot_general" in low.library_calls) == (winner == "xla")
+        assert "autotuning has timed both" in low.explain()
+    assert [set(each) for each in timed] == [{"xla", "fusetrace"}]
+    assert [entry["matmul"] for entry in json.loads(path.read_text())["entries"]] == [winner]
+
+
+@pytest.mark.nvrtc
+@pytest.mark.parametrize("arch", ["sm_80", "sm_89", "sm_90", "sm_100", "sm_120"])
+def test_the_benchmarks_kernels_neither_spill_nor_serialise(arch):
+    matmul = "auto" if arch == "sm_90" else "fusetrace"
+    lowerings = [lowered(*at_full_size(name), target=arch, matmul=matmul) for name in MATMUL_TIMES]
+    kernels = {kernel.source: kernel for low in lowerings for kernel in low.kernels if "matmul" in kernel.name}
+    assert len(kernels) >= 5
+    assert all(("wgmma.mma_async" in source) == (arch == "sm_90") for source in kernels)
+    faults = {}
+    for kernel in kernels.values():
+        used = nvrtc.resources(kernel.source, arch)[kernel.name]
+        faults |= {kernel.name: used} if used.spill_store_bytes or used.remarks else {}
+    assert not faults
