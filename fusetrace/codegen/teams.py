@@ -60,5 +60,5 @@ def open_ring(op: OpenRingOp) -> list[str]:
 def ring_calls(op: AcquireOp | ReleaseOp) -> list[str]:
     fills = str(op.fills).lower()
     if isinstance(op, AcquireOp):
-        return [f"{op.ring.name}.acquire<{fills}>();"]
-    return ["fence_async_proxy();"] * op.fences + [f"{op.ring.name}.release_by_{op.by}<{fills}>();"]
+        return [f"{op.ring.name}.acquire<{fills}>();"] + ["fence_async_proxy();"] * op.fences
+    return [f"{op.ring.name}.release_by_{op.by}<{fills}>();"]

@@ -14,35 +14,39 @@ from fusetrace.ir.caching import HashedOnce
 class MatmulCosts:
     """Those of matrix products. A *share* is of the hardware's peak at its highest clock, which long products lower."""
 
-    smoothness: float = 3.37
-    start_us: float = 2.42
+    smoothness: float = 3.89
+    start_us: float = 2.7
     combine_us: float = 3.0
     """For the kernel that adds up partial results."""
-    wgmma_share: float = 1.0
+    wgmma_share: float = 1.02
     mma_sync_share: float = 0.65
-    shared_share: float = 1.38
+    shared_share: float = 1.19
     """Of the bandwidth of shared memory, where each warpgroup's reads are counted as if no other shared them."""
-    bandwidth: float = 1.03
+    bandwidth: float = 0.949
     """Of that of a large copy."""
-    l2_bytes_per_cycle: float = 144.0
+    l2_bytes_per_cycle: float = 99.1
     """Into one SM."""
-    burst_bytes_per_cycle: float = 67.9
+    burst_bytes_per_cycle: float = 126.0
     """How fast one stage fills, once its first bytes have come."""
-    load_latency_us: float = 0.259
-    loader_latency_share: float = 2.29
+    load_latency_us: float = 0.47
+    loader_latency_share: float = 0.979
     """A loader that computes waits longer than the copy engine, as its loads queue behind each other."""
-    step_cycles: float = 12.3
-    tile_cycles: float = 803.0
-    handover_share: float = 0.553
+    lookahead_share: float = 1.16
+    """Of that wait, where the loads have been brought into L2 some steps before."""
+    step_cycles: float = 20.1
+    tile_cycles: float = 320.0
+    handover_share: float = 0.284
     """How much of the time to store a tile's sums is not hidden behind the other warps' products."""
-    promotion_penalty: float = 0.242
+    promotion_penalty: float = 0.227
     """For adding the sums of fp8 products in float32."""
-    lone_warp_cycles: float = 1.64
+    lone_warp_cycles: float = 1.88
     """For each instruction of a warp."""
-    issue_share: float = 1.24
-    issue_drag: float = 0.0974
+    issue_share: float = 0.791
+    issue_drag: float = 0.0278
     """The cycles by which an instruction of the other teams delays the tensor cores."""
-    memory_drag: float = 0.365
+    loader_drag: float = 0.0609
+    """The share of the lesser of a loader's time and that of the products that adds to the greater."""
+    memory_drag: float = 0.323
     """The share of the time for memory traffic that adds to that of the products, however short it is."""
 
     # XLA's

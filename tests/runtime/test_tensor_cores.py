@@ -76,7 +76,7 @@ PLANTED = {
     "too many arrivals": (copied, "wgmma", "if (threadIdx.x % 32 == 0) mbarrier_arrive", "mbarrier_arrive", "wrong phase|race"),
     "a stage that is never freed": (copied, "wgmma", "stages.release_by_warp<false>();", "", "deadlock"),
     "bytes that never come": (copied, "wgmma", "mbarrier_expect(barrier, Bytes)", "mbarrier_expect(barrier, Bytes + 16)", "deadlock"),
-    "no fence behind a loader": (computed, "wgmma", "  fence_async_proxy();\n        stages", "stages", "missing fence"),
+    "no fence behind a loader": (computed, "wgmma", "        fence_async_proxy();", "", "missing fence"),
 }  # fmt: skip
 
 

@@ -33,7 +33,7 @@ DEVICE void mbarrier_wait(unsigned barrier, unsigned parity) {
   } while (!has_ended);
 }
 
-// Tensor cores and the copy engine see this thread's earlier stores to shared memory only after this.
+// Tensor cores and the copy engine see stores to shared memory only if this comes between, in either thread.
 DEVICE void fence_async_proxy() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");

@@ -369,6 +369,12 @@ class RingOp(IndexedOp):
 class AcquireOp(RingOp):
     """Waits for the next slot, until the other side has released it."""
 
+    fences: bool = False
+    """Then makes the other side's stores visible to `DotOp`s in the background.
+
+    The side that stores could do that too, but its fence would wait for the loads that it has started ahead.
+    """
+
 
 @dataclass(frozen=True, kw_only=True)
 class ReleaseOp(RingOp):
@@ -376,8 +382,6 @@ class ReleaseOp(RingOp):
 
     by: Literal["warp", "thread", "copies"] = "warp"
     """Who says so: one lane for its warp, each thread, or each thread's `AsyncCopyOp`s once they are done."""
-    fences: bool = False
-    """The team's stores must first be made visible to `DotOp`s in the background."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,4 +1,4 @@
-"""The waits between teams: each acquires a ring's slot before it first touches it, and releases it after the last time."""
+"""The waits between teams: each acquires a ring's slot before its first use, and releases it after its last."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -33,18 +33,18 @@ def with_rings_synchronised(body: Sequence[KernelOp]) -> list[KernelOp]:
     rings = list(dict.fromkeys(value.ring for op in every_op for value in op.operands if value.ring))
     if not rings or any(isinstance(op, RingOp) for op in every_op):
         return list(body)
-    in_background = {
-        each.ring for op in every_op if isinstance(op, DotOp) and op.warpgroup_columns for each in op.operands
-    }
+    stored = {op.operands[0].ring for op in every_op if isinstance(op, StoreOp)}
     releases: Counter[tuple[Ring, bool]] = Counter()
     teams: list[KernelOp] = []
     for team in body:
         assert isinstance(team, TeamOp)
         for ring in rings:
             if uses := [op for op in walk(team.body) if _touches(op, ring)]:
-                release, threads = _release(ring, uses, team, ring in in_background), team.digit.var.extent
+                release, threads = _release(ring, uses, team), team.digit.var.extent
+                fences = ring in stored and any(isinstance(op, DotOp) and op.warpgroup_columns for op in uses)
+                acquire = AcquireOp(ring=ring, fills=release.fills, fences=fences)
                 releases[ring, release.fills] += threads // WARP if release.by == "warp" else threads
-                team = replace(team, body=tuple(_holding(team.body, release, None)))
+                team = replace(team, body=tuple(_holding(team.body, acquire, release, None)))
         teams.append(team)
     opening = (
         OpenRingOp(
@@ -59,26 +59,25 @@ def _touches(op: KernelOp, ring: Ring) -> bool:
     return any(value.ring == ring for value in op.operands)
 
 
-def _release(ring: Ring, uses: Sequence[KernelOp], team: TeamOp, is_read_in_background: bool) -> ReleaseOp:
-    fences = is_read_in_background and any(isinstance(op, StoreOp) for op in uses)
-    release = ReleaseOp(ring=ring, fills=any(map(written_array, uses)), fences=fences)
+def _release(ring: Ring, uses: Sequence[KernelOp], team: TeamOp) -> ReleaseOp:
+    release = ReleaseOp(ring=ring, fills=any(map(written_array, uses)))
     if any(isinstance(op, AsyncCopyOp) for op in uses):
         return replace(release, by="copies")
     return replace(release, by="thread") if team.digit.var.extent < WARP else release
 
 
-def _holding(body: Sequence[KernelOp], release: ReleaseOp, loop: LoopOp | None) -> list[KernelOp]:
+def _holding(body: Sequence[KernelOp], acquire: AcquireOp, release: ReleaseOp, loop: LoopOp | None) -> list[KernelOp]:
     """The body of that loop, or of a team, with the waits for one ring."""
     ops = list(body)
     users = [number for number, op in enumerate(ops) if any(_touches(each, release.ring) for each in walk([op]))]
     first, last = users[0], users[-1]
     if isinstance(inner := ops[first], LoopOp) and inner.slot_trips and first == last:
-        ops[first] = replace(inner, body=tuple(_holding(inner.body, release, inner)))
+        ops[first] = replace(inner, body=tuple(_holding(inner.body, acquire, release, inner)))
         if _lags(inner.body):
             ops.insert(_next_await(ops, first) + 1, release)
         return ops
     assert loop is not None, "every team has a loop over tiles"
-    trip, acquire = of(loop.digit.var), AcquireOp(ring=release.ring, fills=release.fills)
+    trip = of(loop.digit.var)
     if loop.slot_trips > 1:
         acquire = replace(acquire, guards=(Guard(trip % loop.slot_trips, 0, 1),))
         release = replace(release, guards=(Guard(trip % loop.slot_trips, loop.slot_trips - 1, loop.slot_trips),))

@@ -46,7 +46,7 @@ def kernel_time(geometry: Geometry, loaders: Sequence[tuple[int, Demand]], epilo
     for side, (threads, demand) in zip(geometry.loaders, loaders, strict=True):
         step = _issue_cycles(demand.each_step, threads, target)
         waiting = latency * costs.loader_latency_share * bool(demand.streamed_bytes)
-        waiting /= geometry.loads_under_way(side) - 1
+        waiting *= costs.lookahead_share if geometry.loads_under_way(side) > 2 else 1
         step = _blend([step, waiting], target) if steps > 1 else step + waiting
         loading = max(loading, steps * step + latency * (steps > 1 and demand.streamed_bytes > 0))
         issued += steps * demand.each_step * threads / WARPGROUP
@@ -55,12 +55,13 @@ def kernel_time(geometry: Geometry, loaders: Sequence[tuple[int, Demand]], epilo
     multiplying = steps * _step_cycles(geometry, latency) + handing_over
     # With one tile of results, the next cannot be handed over until the epilogue is done with it.
     finishing += handing_over * (geometry.tiles.results == 1)
-    finishing_bytes = epilogue.streamed_bytes * epilogue_steps * schedule.threads
+    streamed = epilogue.streamed_bytes * epilogue_steps * schedule.threads
+    streamed += steps * sum(threads * demand.streamed_bytes for threads, demand in loaders)
     # The tensor cores read their operands from the shared memory through which all the teams' data goes too.
-    through_shared = steps * (_operand_reads(geometry) + geometry.stage_bytes) + 2 * stored + finishing_bytes
+    through_shared = steps * (_operand_reads(geometry) + geometry.stage_bytes) + 2 * (stored + streamed)
     limits = [multiplying, loading, finishing, issued / costs.issue_share]
     tile = _blend([*limits, through_shared / _SHARED_BYTES_PER_CYCLE / costs.shared_share], target)
-    tile += issued * costs.issue_drag
+    tile += issued * costs.issue_drag + min(loading, multiplying) * costs.loader_drag
 
     waves = -(-schedule.blocks // target.sm_count) * span
     busy = ((waves - 1) * tile + max(multiplying, loading)) / target.cycles_per_us
@@ -80,11 +81,14 @@ def _step_cycles(geometry: Geometry, latency: float) -> float:
         min(tile.lines, len(side.values) * math.prod(map(extent_of, side.groups))) * _fetched_share(geometry, side)
         for side, tile in zip(geometry.sides, geometry.operands, strict=True)
     )
+    boxed = depth_bytes * sum(
+        tile.lines for side, tile in zip(geometry.sides, geometry.operands, strict=True) if side.is_plain
+    )
     in_flight = geometry.tiles.stages - 1 - geometry.overlaps_steps
     limits = [
         multiplying,
         fetched / costs.l2_bytes_per_cycle,
-        (latency + fetched / costs.burst_bytes_per_cycle) / in_flight,
+        (latency + max(fetched, boxed) / costs.burst_bytes_per_cycle) / in_flight,
     ]
     is_alone = geometry.is_hopper and geometry.math_threads == WARPGROUP
     return _blend(limits, target) + costs.step_cycles * (1 + is_alone)

@@ -18,7 +18,7 @@ from fusetrace.passes.matmul.geometry import Geometry
 from fusetrace.passes.matmul.parts import Group, Side, alignment_along
 from fusetrace.passes.recomputation import instructions
 
-_BASE_REGISTERS, _SPARE_REGISTERS = 30, 16
+_BASE_REGISTERS, _SPARE_REGISTERS = 30, 24
 _WGMMA_REGISTERS, _MMA_REGISTERS = 26, 52
 """Beside the sums. `mma.sync` needs its operands in registers too."""
 FETCHER_REGISTERS, _MOST_REGISTERS = 24, 232

@@ -316,7 +316,7 @@ void read_in_background(unsigned address, unsigned since, const void* place) {
       fail(place, write.place, "missing wait: byte %u of %s is written while a wgmma reads it", byte, shared_name(0).chars);
     }
     check_shared({reinterpret_cast<uintptr_t>(shared_at(byte)), 1, Use::read, place});
-    if (write.thread < kCopier && write.time >= proxy_fenced[write.thread]) {
+    if (write.thread < kCopier && write.time >= std::max(proxy_fenced[write.thread], proxy_fenced[running.thread])) {
       fail(place, write.place, "missing fence: a wgmma reads byte %u of %s, which %s wrote with no proxy fence after it",
            byte, shared_name(0).chars, thread_name(write.thread).chars);
     }
