@@ -108,7 +108,7 @@ def _kernel(routines: Sequence[Routine], targets: int, shares_output: bool, targ
 
 
 def _tensor_maps(routine: Routine) -> tuple[TensorMap, ...]:
-    """A routine that has any has its launch to itself. It numbers its buffers as its segment does, and a launch anew."""
+    """Only a routine that has its launch to itself has any. Its buffers get the launch's numbers here."""
     positions = [position for position, _ in routine.inputs]
     return tuple(replace(each, buffer=positions.index(each.buffer)) for each in routine.tensor_maps)
 

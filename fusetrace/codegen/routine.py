@@ -240,9 +240,6 @@ class _Printer:
                 ]
             case ops.PackOp():
                 return [self._pack(op)]
-            case ops.PrefetchOp():
-                address = f"{self._array(op.operands[0])} + ({self._indices.index(op.index)})"
-                return when(self._indices.condition(op.guards), [f"prefetch_into_l2({address});"])
             case ops.LoadOp():
                 return self._load(op)
             case ops.StoreOp():
@@ -285,9 +282,8 @@ class _Printer:
         if op.bits:
             (pack,), index = op.operands, self._indices.index
             function = "from_signed_bytes" if op.bits.is_signed else f"from_fields<{op.bits.width}, {op.least}>"
-            texts = [
-                f"halves_at({self._name(pack)}, {index(self._vector_start(pack) + op.bits.index)}, {index(op.bits.shift)})"
-            ]
+            element = self._vector_start(pack) + op.bits.element
+            texts = [f"halves_at({self._name(pack)}, {index(element)}, {index(op.bits.shift)})"]
         else:
             texts = list(map(self._text, op.operands))
         operands = [f"{place} -> {kind} {{ return {text}; }}" for text in texts]

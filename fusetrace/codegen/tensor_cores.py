@@ -42,15 +42,17 @@ def define_wgmma(op: DotOp) -> Iterator[str]:
     yield f"struct {_wgmma_name(op)} {{"
     yield f"  static constexpr int columns = {columns};"
     yield "  template <int LeftTransposed, int RightTransposed>"
-    yield f"  static DEVICE void start({sums.register}* sums, unsigned long long left, unsigned long long right, int adds) {{"
+    yield f"  static DEVICE void start({sums.register}* sums, Descriptor left, Descriptor right, int adds) {{"
     yield "#ifdef __CUDA_ARCH__"
-    yield f'    asm volatile("{{ .reg .pred p; setp.ne.b32 p, %{count + 2}, 0; wgmma.mma_async.sync.aligned.{shape}.{types} "'
+    yield f'    asm volatile("{{ .reg .pred p; setp.ne.b32 p, %{count + 2}, 0; "'
+    yield f'        "wgmma.mma_async.sync.aligned.{shape}.{types} "'
     yield f'        "{{{registers}}}, %{count}, %{count + 1}, p{immediates}; }}"'
     yield f"        : {outputs}"
     yield '        : "l"(left), "l"(right), "r"(adds), "n"(LeftTransposed), "n"(RightTransposed));'
     yield "#else"
     formats = f"fusetrace::Format::{left}, fusetrace::Format::{right}"
-    yield f"    fusetrace::start_wgmma(sums, left, right, adds, {{columns, {formats}, LeftTransposed, RightTransposed}});"
+    yield "    fusetrace::start_wgmma(sums, left, right, adds,"
+    yield f"        {{columns, {formats}, LeftTransposed, RightTransposed}});"
     yield "#endif"
     yield "  }"
     yield "};"

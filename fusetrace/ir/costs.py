@@ -14,39 +14,37 @@ from fusetrace.ir.caching import HashedOnce
 class MatmulCosts:
     """Those of matrix products. A *share* is of the hardware's peak at its highest clock, which long products lower."""
 
-    smoothness: float = 3.89
-    start_us: float = 2.7
+    smoothness: float = 3.75
+    start_us: float = 2.56
     combine_us: float = 3.0
     """For the kernel that adds up partial results."""
-    wgmma_share: float = 1.02
+    wgmma_share: float = 0.951
     mma_sync_share: float = 0.65
-    shared_share: float = 1.19
+    shared_share: float = 1.24
     """Of the bandwidth of shared memory, where each warpgroup's reads are counted as if no other shared them."""
-    bandwidth: float = 0.949
+    bandwidth: float = 0.905
     """Of that of a large copy."""
-    l2_bytes_per_cycle: float = 99.1
+    l2_bytes_per_cycle: float = 87.0
     """Into one SM."""
-    burst_bytes_per_cycle: float = 126.0
-    """How fast one stage fills, once its first bytes have come."""
-    load_latency_us: float = 0.47
-    loader_latency_share: float = 0.979
+    load_latency_us: float = 0.51
+    loader_latency_share: float = 1.27
     """A loader that computes waits longer than the copy engine, as its loads queue behind each other."""
-    lookahead_share: float = 1.16
-    """Of that wait, where the loads have been brought into L2 some steps before."""
-    step_cycles: float = 20.1
-    tile_cycles: float = 320.0
-    handover_share: float = 0.284
+    loader_slowdown: float = 1.29
+    """How much longer a loader's instructions take than an epilogue's."""
+    step_cycles: float = 28.3
+    tile_cycles: float = 428.0
+    handover_share: float = 0.699
     """How much of the time to store a tile's sums is not hidden behind the other warps' products."""
-    promotion_penalty: float = 0.227
+    promotion_penalty: float = 0.162
     """For adding the sums of fp8 products in float32."""
-    lone_warp_cycles: float = 1.88
+    lone_warp_cycles: float = 1.52
     """For each instruction of a warp."""
-    issue_share: float = 0.791
-    issue_drag: float = 0.0278
+    issue_share: float = 0.87
+    issue_drag: float = 0.0276
     """The cycles by which an instruction of the other teams delays the tensor cores."""
-    loader_drag: float = 0.0609
+    loader_drag: float = 0.0406
     """The share of the lesser of a loader's time and that of the products that adds to the greater."""
-    memory_drag: float = 0.323
+    memory_drag: float = 0.176
     """The share of the time for memory traffic that adds to that of the products, however short it is."""
 
     # XLA's
@@ -57,6 +55,8 @@ class MatmulCosts:
     """Of its usual speed, where the rows of an operand or the result are not multiples of 16 bytes."""
     library_prologue_share: float = 0.82
     """Of its usual speed, where it widens and scales an operand as it reads it."""
+    library_widened_per_cycle: float = 11.8
+    """The elements of such an operand that an SM gets through."""
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

@@ -56,7 +56,7 @@ def operand_formats(left: DType, right: DType, result: DType, precision: Any) ->
 
 @dataclass(frozen=True)
 class OperandTile:
-    """One side's operand for one step of the sum, in shared memory. It is cut into *slabs* whose rows take 128 bytes."""
+    """One side's operand for one step of the sum, in shared memory. It is cut into *slabs*, with rows of 128 bytes."""
 
     dtype: DType
     lines: int

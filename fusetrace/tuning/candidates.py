@@ -13,7 +13,8 @@ _HOPELESS_RATIO, _HOPELESS_US = 6.0, 20.0
 def kind_of(schedule: Schedule) -> str:
     """Such as "vectors 8x1, serial, prefetch". The cost model errs more between kinds than within one."""
     if tiles := schedule.tiles:
-        return f"{'swapped ' * tiles.is_swapped}tiles {sorted(tiles.extents[:-1])[-2:]} of {tiles.extents[-1]}, {schedule.threads} and {tiles.loader_threads} threads"
+        shape = f"{'swapped ' * tiles.is_swapped}tiles {sorted(tiles.extents[:-1])[-2:]} of {tiles.extents[-1]}"
+        return f"{shape}, {schedule.threads} and {tiles.loader_threads} threads"
     traits = {
         "staged": bool(schedule.staged),
         "shifted": schedule.align_to is not None,

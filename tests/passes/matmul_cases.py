@@ -150,13 +150,17 @@ FUSED = {
     "row_and_column_sums": Case(lambda x, w: ((z := jnp.abs(wide(x, w))).sum(0), z.sum(1), z.sum()), (A, B)),
     "nearest": Case(nearest, (((520, 32), f32), ((600, 32), f32))),
     "cumulative": Case(lambda x, w: wide(x, w).cumsum(1), (A, B)),
-    "bias_gradient": Case(with_gradients(lambda x, w, b: jax.nn.relu(x @ w + b).astype(f32)), (((M, N), f32, 0, 2), A, B, ((N,),))),
+    "bias_gradient": Case(
+        with_gradients(lambda x, w, b: jax.nn.relu(x @ w + b).astype(f32)), (((M, N), f32, 0, 2), A, B, ((N,),))
+    ),
     "scaled_operand": Case(lambda x, s, b, w: wide(jax.nn.relu(x * s + b), w), (A, ((K,),), ((K,),), ((K, 64),)), 1),
     "operand_not_zero_at_zero": Case(lambda x, y: wide(x + 1, y - 1), (((M, 100),), ((100, 72),))),
     "normalised_rows": Case(normalised_rows, (A, B)),
     "producers_that_feed_each_other": Case(lambda x, y: (wide(x * 3, jnp.abs(y)), x + y.max()), (A, ((K, 16),))),
     "gathered_rows": Case(lambda x, rows, w: wide(x[rows], w), (A, ((150,), i32, 0, M), ((K, 64),))),
-    "int8_weights": Case(lambda x, w, s: wide(x, w.astype(bf16) * s), (((16, 256),), ((256, 528), i8, -128, 128), ((528,),)), 1),
+    "int8_weights": Case(
+        lambda x, w, s: wide(x, w.astype(bf16) * s), (((16, 256),), ((256, 528), i8, -128, 128), ((528,),)), 1
+    ),
     "int4_dtype_weights": Case(lambda x, w: wide(x, w.astype(bf16)), (((16, 256),), ((256, N), jnp.int4, -8, 8))),
     "nibbles_by_shifts": Case(nibbles_by_shifts, (((16, 384),), ((48, N), i32, -(2**31), 2**31), ((6, N),))),
     "nibbles_by_stacking": Case(nibbles_by_stacking, (((16, 384),), ((192, N), u8, 0, 256))),
@@ -164,7 +168,9 @@ FUSED = {
     "pointwise_convolution": Case(with_gradients(pointwise), (((2, 9, 9, 72),), ((2, 9, 9, 40),), ((1, 1, 40, 72),))),
     "strided_convolution": Case(lambda x, w: pointwise(x, w, (2, 2)), (((3, 13, 14, 40),), ((1, 1, 40, 72),))),
     "channels_first": Case(lambda x, w: pointwise(x, w, layout="NCHW"), (((2, 40, 8, 9),), ((1, 1, 40, 72),))),
-    "in_a_scan": Case(lambda h, ws: lax.scan(lambda h, w: (jnp.sign(h @ w), None), h, ws)[0], (((72, 80),), ((3, 80, 80),))),
-}  # fmt: skip
+    "in_a_scan": Case(
+        lambda h, ws: lax.scan(lambda h, w: (jnp.sign(h @ w), None), h, ws)[0], (((72, 80),), ((3, 80, 80),))
+    ),
+}
 
 CASES = PLAIN | FUSED

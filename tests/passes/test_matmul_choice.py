@@ -52,10 +52,16 @@ def at_full_size(name):
         (jnp.matmul, LAYER[:2], "auto", False, "there is nothing around it to fuse"),
         (jnp.matmul, LAYER[:2], "fusetrace", True, 'the function has matmul="fusetrace"'),
         (lambda x: jnp.tanh(x @ x), [Spec((128, 128), bf16)], "auto", False, "too small"),
-        (lambda x: jnp.matmul(x, x, precision="highest") + 1, [Spec((2048, 2048), f32)], "auto", False, "at this precision"),
+        (
+            lambda x: jnp.matmul(x, x, precision="highest") + 1,
+            [Spec((2048, 2048), f32)],
+            "auto",
+            False,
+            "at this precision",
+        ),
         (lambda x: x @ x + 1, [Spec((2048, 2048), jnp.int32)], "auto", False, "do not multiply int32 by int32"),
     ],
-)  # fmt: skip
+)
 def test_explain_says_who_runs_a_product_and_why(fn, specs, matmul, is_ours, reason):
     low = lowered(fn, *specs, matmul=matmul)
     assert ("dot_general" not in low.library_calls) == is_ours

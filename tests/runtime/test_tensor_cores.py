@@ -66,18 +66,54 @@ def computed(x, w):
 
 # name: (the program, its target, some of its kernel's text, what replaces that, the report)
 PLANTED = {
-    "no wait for a copy": (copied, "wgmma", "stages.acquire<false>();", "stages.slot = k_step % 2;", "missing wait|unwritten"),
-    "no wait for a cp.async": (copied, "mma_sync", "stages.acquire<false>();", "stages.slot = k_step % 2;", "missing wait|unwritten"),
+    "no wait for a copy": (
+        copied,
+        "wgmma",
+        "stages.acquire<false>();",
+        "stages.slot = k_step % 2;",
+        "missing wait|unwritten",
+    ),
+    "no wait for a cp.async": (
+        copied,
+        "mma_sync",
+        "stages.acquire<false>();",
+        "stages.slot = k_step % 2;",
+        "missing wait|unwritten",
+    ),
     "no wait for a wgmma": (copied, "wgmma", "wgmma_wait<0>();", "", "missing wait"),
     "a stage freed under a wgmma": (copied, "wgmma", "      wgmma_wait<0>();", "", "missing wait"),
-    "no wait for a free stage": (copied, "wgmma", "stages.acquire<true>();", "stages.slot = k_step % 2;", "wrong phase|race"),
+    "no wait for a free stage": (
+        copied,
+        "wgmma",
+        "stages.acquire<true>();",
+        "stages.slot = k_step % 2;",
+        "wrong phase|race",
+    ),
     "no wait for the results": (copied, "wgmma", "results.acquire<false>();", "", "unwritten|race"),
-    "a wait for the wrong phase": (copied, "wgmma", "slot = 0, lap ^= 1;", "slot = 0;", "wrong phase|missing wait|race"),
-    "too many arrivals": (copied, "wgmma", "if (threadIdx.x % 32 == 0) mbarrier_arrive", "mbarrier_arrive", "wrong phase|race"),
+    "a wait for the wrong phase": (
+        copied,
+        "wgmma",
+        "slot = 0, lap ^= 1;",
+        "slot = 0;",
+        "wrong phase|missing wait|race",
+    ),
+    "too many arrivals": (
+        copied,
+        "wgmma",
+        "if (threadIdx.x % 32 == 0) mbarrier_arrive",
+        "mbarrier_arrive",
+        "wrong phase|race",
+    ),
     "a stage that is never freed": (copied, "wgmma", "stages.release_by_warp<false>();", "", "deadlock"),
-    "bytes that never come": (copied, "wgmma", "mbarrier_expect(barrier, Bytes)", "mbarrier_expect(barrier, Bytes + 16)", "deadlock"),
+    "bytes that never come": (
+        copied,
+        "wgmma",
+        "mbarrier_expect(barrier, Bytes)",
+        "mbarrier_expect(barrier, Bytes + 16)",
+        "deadlock",
+    ),
     "no fence behind a loader": (computed, "wgmma", "        fence_async_proxy();", "", "missing fence"),
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("name", PLANTED)

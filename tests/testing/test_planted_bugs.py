@@ -149,10 +149,20 @@ TILE_BUGS = {
     "computed terms past the last": ("ir.loops:TileLoops.inside", returning(()), "operand_not_zero_at_zero", "wgmma"),
     "copied terms past the last": ("passes.index.derive:_within_tilings", returning([]), "bf16_nt", "mma_sync"),
     "results past the last row": ("passes.index.derive:_within_tilings", returning([]), "residual", "wgmma"),
-    "a tile too few": ("passes.lower.matmul:_Teams._count", lambda real: lambda *args: real(*args) // 2, "bf16_nn", "wgmma"),
+    "a tile too few": (
+        "passes.lower.matmul:_Teams._count",
+        lambda real: lambda *args: real(*args) // 2,
+        "bf16_nn",
+        "wgmma",
+    ),
     "a short last step": ("passes.matmul.geometry:Geometry.used_depth", lambda real: 16, "one_step", "mma_sync"),
-    "a stationary operand in one stage": ("passes.lower.matmul:_Teams._is_missing", fetched_too_seldom, "column_sums", "wgmma"),
-}  # fmt: skip
+    "a stationary operand in one stage": (
+        "passes.lower.matmul:_Teams._is_missing",
+        fetched_too_seldom,
+        "column_sums",
+        "wgmma",
+    ),
+}
 
 
 @pytest.mark.parametrize("name", TILE_BUGS)

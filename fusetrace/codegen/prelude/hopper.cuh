@@ -49,7 +49,8 @@ DEVICE void fetch_box(const void* to, const TensorMap& map, unsigned barrier, Co
 
 // How wgmma finds an operand. Bits 0 to 13 are its address, 16 to 29 the distance between slabs, and 32 to 45 that
 // between runs of 8 rows, all in units of 16 bytes. Bit 62 chooses the 128-byte swizzle.
-template <class Operand> DEVICE unsigned long long descriptor(Operand operand, int line, int byte) {
+using Descriptor = unsigned long long;
+template <class Operand> DEVICE Descriptor descriptor(Operand operand, int line, int byte) {
   const unsigned start = (operand.tile + Operand::offset(operand.line, 0) & 0x3ffff) / 16 | Operand::slab_bytes / 16 << 16;
   return (1ull << 62 | 1024ull / 16 << 32) | (start + Operand::offset(line, byte) / 16);
 }

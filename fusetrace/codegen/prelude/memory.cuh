@@ -62,13 +62,6 @@ DEVICE void issue_loads() {
 #endif
 }
 
-// Only a hint, so no address can make it fail.
-DEVICE void prefetch_into_l2(const void* address) {
-#ifdef __CUDA_ARCH__
-  asm volatile("prefetch.global.L2 [%0];" :: "l"(address));
-#endif
-}
-
 // Width elements in one instruction. The address is a multiple of Width.
 template <int Width, class F, int N, class T, class I> DEVICE void load(Pack<F, N>& pack, int offset, T* buffer, I address) {
   constexpr int bits = Width * F::bits;

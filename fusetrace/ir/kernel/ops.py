@@ -88,9 +88,9 @@ class MapOp(KernelOp):
 
 
 class BitField(NamedTuple):
-    """`width` bits of element `index` of a vector, from bit `shift` on."""
+    """`width` bits of an element of a vector, from bit `shift` on."""
 
-    index: Index
+    element: Index
     shift: Index
     width: int
     is_signed: bool
@@ -153,11 +153,6 @@ class LoadOp(IndexedOp):
     chunks: tuple[Chunk, ...]
     size: Index
     """The array's number of elements."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class PrefetchOp(IndexedOp):
-    """Where the guards hold, starts to bring the element at `index` in `operands[0]` into L2."""
 
 
 class PartialVector(NamedTuple):
@@ -343,7 +338,7 @@ class TileLoopOp(LoopOp):
 
 @dataclass(frozen=True, kw_only=True)
 class TeamOp(RegionOp):
-    """The warps from thread `first` on run its body, while those of other teams run theirs. This is warp specialisation.
+    """The warps from thread `first` on run its body, while other teams run theirs. This is warp specialisation.
 
     Its digit is the thread's number in the team.
     """

@@ -47,7 +47,7 @@ def _expression(op: ops.KernelOp) -> str:
             return f"position {operands} below {op.limit}"
         case ops.PairOp():
             operands += (
-                f"[{op.bits.index}], {op.bits.width} bits from {op.bits.shift}, plus {op.least}," if op.bits else ""
+                f"[{op.bits.element}], {op.bits.width} bits from {op.bits.shift}, plus {op.least}," if op.bits else ""
             )
             return f"{op.op} {operands} in pairs along {op.digit.var}"
         case ops.MapOp():
@@ -62,8 +62,6 @@ def _expression(op: ops.KernelOp) -> str:
             return f"load {op.operands[0]}[{op.index}]{_chunks(op.chunks)}" + "".join(
                 f" or {each}" for each in op.operands[1:]
             )
-        case ops.PrefetchOp():
-            return f"prefetch {op.operands[0]}[{op.index}]"
         case ops.StoreOp():
             return _store(op)
         case ops.CopyOp():

@@ -1,31 +1,17 @@
 """Software pipelining: each trip of a serial loop loads what the next will use, and works on what the last loaded."""
 
-import itertools
 from collections.abc import Sequence
 from dataclasses import replace
 
 from fusetrace.ir.index import ZERO, Guard, Index, of, open_guards
-from fusetrace.ir.kernel.ops import (
-    FenceOp,
-    KernelOp,
-    LoadOp,
-    LoopOp,
-    PrefetchOp,
-    UnrolledOp,
-    unrolled,
-    walk,
-    with_bodies,
-)
+from fusetrace.ir.kernel.ops import FenceOp, KernelOp, LoadOp, LoopOp, UnrolledOp, unrolled, walk, with_bodies
 from fusetrace.ir.kernel.routine import Names, Routine
 from fusetrace.ir.kernel.values import Space, Value
 from fusetrace.ir.target import Target
 
 
 def prefetch_loads(routine: Routine, target: Target) -> Routine:
-    """Afterwards every loop has a depth of 1. The loads that a deeper one ran ahead have become its carries.
-
-    Registers hold one trip's loads ahead. Those of further trips are only brought into L2.
-    """
+    """Afterwards every loop has a depth of 1. The loads that a deeper one ran ahead have become its carries."""
     if not any(isinstance(op, LoopOp) and op.depth > 1 for op in walk(routine.body)):
         return routine
     names = Names(routine.body)
@@ -52,9 +38,7 @@ def _rotated(loop: LoopOp, names: Names) -> list[KernelOp]:
     rest = [op for op in loop.body if _independent_load(op) is None]
     while rest[0] == FenceOp():
         del rest[0]
-
-    def has_trip(ahead: int) -> list[Guard]:
-        return [guard.substitute({step: of(step) + ahead}) for guard in loop.guards]
+    has_next = [guard.substitute({step: of(step) + 1}) for guard in loop.guards]
 
     def renamed(value: Value, suffix: str) -> Value:
         return replace(value, name=names.fresh(f"{value.name}_{suffix}"))
@@ -65,25 +49,17 @@ def _rotated(loop: LoopOp, names: Names) -> list[KernelOp]:
         return replace(load, results=(renamed(load.result, suffix),), index=index, guards=(*guards, *own))
 
     firsts = [at_trip(load, ZERO, "first") for load in loads]
-    aheads = [_keeping(at_trip(load, of(step) + 1, "next", has_trip(1)), load.result) for load in loads]
-    furthest = loop.depth - 1
-    hints = [_hint(at_trip(load, of(step) + furthest, "far", has_trip(furthest))) for load in loads if furthest > 1]
+    aheads = [_keeping(at_trip(load, of(step) + 1, "next", has_next), load.result) for load in loads]
     rotated = replace(
         loop,
         operands=(*loop.operands, *(load.result for load in firsts)),
         carries=(*loop.carries, *(load.result for load in loads)),
         nexts=(*loop.nexts, *(load.result for load in aheads)),
         results=(*loop.results, *(renamed(load.result, "last") for load in loads)),
-        body=(*_nests(aheads), *itertools.chain(*hints), FenceOp(), *rest),
+        body=(*_nests(aheads), FenceOp(), *rest),
         depth=1,
     )
     return [*_nests(firsts), rotated]
-
-
-def _hint(load: LoadOp) -> list[KernelOp]:
-    array = load.operands[0]
-    prefetch = PrefetchOp(operands=(array,), index=load.index // max(1, 8 // array.dtype.bits), guards=load.guards)
-    return unrolled(load.result.layout.in_thread[:-1], [prefetch])
 
 
 def _keeping(load: LoadOp, present: Value) -> LoadOp:

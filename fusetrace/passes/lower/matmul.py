@@ -168,11 +168,7 @@ class _Teams:
             body = self._in_steps(copies)
         else:
             boxes = self._boxes(Guard(of(context.grid.thread.var), 0, 1)) * asks_for_boxes
-            depth = self.geometry.loads_under_way(self.geometry.sides[self._addressed.operands.index(operand)])
-            body = [
-                replace(op, depth=depth) if isinstance(op, LoopOp) and op.depth > 1 else op
-                for op in _before_stores(Sweeps(context, 0).body(), boxes)
-            ]
+            body = _before_stores(Sweeps(context, 0).body(), boxes)
         return _team(f"{operand.buffer.name} loader", context.grid.threads, context.grid.digits, self._in_tiles(body))
 
     def _finishing(self) -> TeamOp:

@@ -135,7 +135,7 @@ def _order(outline: Geometry) -> tuple[list[Group], int]:
 
 
 def _block_counts(outline: Geometry, serial: Group, is_crossed: bool) -> list[int]:
-    """Along the serial loop's group. A reduction along it leaves fewer partial results if a block does several tiles."""
+    """Along the serial loop's group. A reduction along it has fewer partial results if a block does several tiles."""
     tiles, section = outline.tilings[serial].block, outline.parts.epilogue.section
     if is_crossed or not any(serial[0] in fold.axes for _, fold in section.of_kind(ReduceValue)):
         return [1 if is_crossed else tiles]

@@ -18,19 +18,20 @@ _MMA_SYNC_PEAK = 2048
 _SHARED_BYTES_PER_CYCLE = 128
 
 
-def library_time(multiply_adds: float, operand_bits: int, nbytes: int, target: Target) -> float:
-    """In microseconds. The library has a kernel for every shape, so it is taken to waste nothing on tiles or waves."""
+def library_time(multiply_adds: float, operand_bits: int, nbytes: int, target: Target, widened: int = 0) -> float:
+    """In microseconds. The library has a kernel for every shape, so it is taken to waste nothing on tiles or waves.
+
+    `widened` counts the operands' elements that it casts or scales as it reads them.
+    """
     costs, peak = target.costs.matmul, _PEAKS.get(arch_number(target.arch), _USUAL_PEAK)
-    multiplying = (
-        multiply_adds * operand_bits / 8 / (peak * target.sm_count * target.cycles_per_us * costs.library_share)
-    )
-    return costs.library_start_us + _blend(
-        [multiplying, nbytes / target.bytes_per_us / costs.library_bandwidth], target
-    )
+    share = costs.library_share * (costs.library_prologue_share if widened else 1)
+    cycles = multiply_adds * operand_bits / 8 / (peak * share), widened / costs.library_widened_per_cycle
+    limits = [each / (target.sm_count * target.cycles_per_us) for each in cycles]
+    return costs.library_start_us + _blend([*limits, nbytes / target.bytes_per_us / costs.library_bandwidth], target)
 
 
 def kernel_time(geometry: Geometry, loaders: Sequence[tuple[int, Demand]], epilogue: Demand) -> float:
-    """In microseconds, with that of the kernel which combines any partial results. `loaders` come with their threads."""
+    """In microseconds, with that of any kernel that combines partial results. `loaders` come with their threads."""
     target, costs, schedule = geometry.target, geometry.target.costs.matmul, geometry.epilogue
     groups, steps = geometry.parts.groups, geometry.depth_steps
     span, epilogue_steps = math.prod(map(geometry.span, groups)), math.prod(map(geometry.steps_per_tile, groups))
@@ -43,10 +44,9 @@ def kernel_time(geometry: Geometry, loaders: Sequence[tuple[int, Demand]], epilo
         finishing = max(finishing, waiting) if schedule.prefetch else finishing + waiting
     issued = instructions * schedule.threads / WARPGROUP
     loading = 0.0
-    for side, (threads, demand) in zip(geometry.loaders, loaders, strict=True):
-        step = _issue_cycles(demand.each_step, threads, target)
+    for threads, demand in loaders:
+        step = _issue_cycles(demand.each_step, threads, target) * costs.loader_slowdown
         waiting = latency * costs.loader_latency_share * bool(demand.streamed_bytes)
-        waiting *= costs.lookahead_share if geometry.loads_under_way(side) > 2 else 1
         step = _blend([step, waiting], target) if steps > 1 else step + waiting
         loading = max(loading, steps * step + latency * (steps > 1 and demand.streamed_bytes > 0))
         issued += steps * demand.each_step * threads / WARPGROUP
@@ -81,14 +81,11 @@ def _step_cycles(geometry: Geometry, latency: float) -> float:
         min(tile.lines, len(side.values) * math.prod(map(extent_of, side.groups))) * _fetched_share(geometry, side)
         for side, tile in zip(geometry.sides, geometry.operands, strict=True)
     )
-    boxed = depth_bytes * sum(
-        tile.lines for side, tile in zip(geometry.sides, geometry.operands, strict=True) if side.is_plain
-    )
     in_flight = geometry.tiles.stages - 1 - geometry.overlaps_steps
     limits = [
         multiplying,
         fetched / costs.l2_bytes_per_cycle,
-        (latency + max(fetched, boxed) / costs.burst_bytes_per_cycle) / in_flight,
+        latency / in_flight,
     ]
     is_alone = geometry.is_hopper and geometry.math_threads == WARPGROUP
     return _blend(limits, target) + costs.step_cycles * (1 + is_alone)

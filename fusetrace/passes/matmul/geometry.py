@@ -17,7 +17,7 @@ WARP_ROWS = 16
 _WGMMA_OVERHEAD = 26
 """ptxas wants this many registers for a `wgmma` beside its sums, within what the launch gives each thread."""
 _WIDEST_WGMMA, _STAGES_TO_OVERLAP = 256, 5
-_LONGEST_PACKED_RUN, _STREAMING_STEPS = 32, 4
+_LONGEST_PACKED_RUN = 32
 _COPIER_THREADS = 64
 """For one operand's `cp.async`s."""
 
@@ -185,12 +185,6 @@ class Geometry:
             prefetch=self.depth_steps > 1 and not side.is_plain,
         )
 
-    def loads_under_way(self, side: Side) -> int:
-        """For how many steps at once. It takes several to keep DRAM busy, unless other tiles have filled L2."""
-        readers = math.prod(self.tilings[group].block for group in self.parts.groups if group not in side.groups)
-        is_read_once = readers <= 2 * math.prod(map(extent_of, self.parts.batch))
-        return _STREAMING_STEPS if is_read_once and self.depth_steps > _STREAMING_STEPS else 2
-
     def _packing(self, side: Side) -> int:
         """How many neighbouring terms of the sum one element of the side's largest load serves."""
         varies = self.parts.contiguity.broadcast.varies[side.main.value] if side.main else self.parts.depth
@@ -252,7 +246,7 @@ def spread_threads(
     """Tilings in which these threads cover a tile, with vectors of up to these widths. The first has the fastest."""
     lanes = [math.gcd(length, width) for length, width in zip(lengths, widths, strict=True)]
     while True:
-        tilings, left = [], threads
+        tilings, left = list[Tiling](), threads
         for group, length, lane in zip(groups, lengths, lanes, strict=True):
             count = math.gcd(length // lane, left if tilings or not most_first else min(left, most_first))
             tilings.append(Tiling(group, rep=length // lane // count, thread=count, lane=lane))

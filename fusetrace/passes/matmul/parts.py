@@ -132,10 +132,8 @@ def extent_of(group: Iterable[Var]) -> int:
 
 def stride_along(index: Index, group: Group) -> int | None:
     """What one step of the group's position adds, if that is always the same."""
-    stride = index.stride(group[-1])
-    is_even = stride is not None and all(
-        index.stride(axis) == stride * position_in(group).stride(axis) for axis in group
-    )  # type: ignore[operator]
+    stride, position = index.stride(group[-1]), position_in(group)
+    is_even = stride is not None and all(index.stride(axis) == (position * stride).stride(axis) for axis in group)
     return stride if is_even else None
 
 

@@ -9,7 +9,7 @@ from dataclasses import replace
 from fusetrace.ir.analyses import Contiguity
 from fusetrace.ir.program import Rejected
 from fusetrace.ir.schedule import Schedule, Scheduled, part_count
-from fusetrace.ir.section import DotValue, Section
+from fusetrace.ir.section import DotValue, ReduceValue, Section
 from fusetrace.ir.target import Target
 from fusetrace.passes.matmul.candidates import outlines, with_epilogues
 from fusetrace.passes.matmul.cost import kernel_time
@@ -98,7 +98,9 @@ def _legal(
 ) -> Iterator[Scheduled]:
     """The outline's schedules that take no longer than the limit, fastest first."""
     section, costed = outline.parts.epilogue.section, []
-    settled = [(section.values[each], count) for each, count in section.terminal_reductions.items() if count]
+    settled = [
+        (fold, count) for each, fold in section.of_kind(ReduceValue) if (count := section.terminal_reductions.get(each))
+    ]
     for schedule in with_epilogues(outline):
         least = outline.with_schedule(schedule)
         if all(part_count(least.epilogue, fold) == count for fold, count in settled):

@@ -20,4 +20,4 @@ LEAST_SHARE = 1 / 8
 MOST_SIZE_RATIO = 256
 """A kernel that reads this many times less than its sibling gains nothing by joining it, and may delay either."""
 LEAST_MULTIPLY_ADDS = 1 << 26
-"""A smaller matrix product stays XLA's. Fusing it would save about a launch, and its kernel takes a second to compile."""
+"""A smaller matrix product stays XLA's. Fusing it would save about a launch, and cost a second of compiling."""

@@ -1,4 +1,4 @@
-"""The groups around XLA's matrix products: who reads and who writes each node, and how to put kernels in their place."""
+"""The groups around XLA's matrix products: who reads and writes each node, and how kernels take their place."""
 
 from collections.abc import Callable, Collection, Container, Iterable, Sequence
 from dataclasses import dataclass
@@ -15,10 +15,12 @@ from fusetrace.ir.nodes import (
     Result,
     Scatter,
     View,
+    loop_extents,
     upstream,
 )
 from fusetrace.ir.program import Evaluate
 from fusetrace.ir.schedule import Scheduled
+from fusetrace.ir.tensor_cores import Formats, operand_formats
 from fusetrace.passes.segment.fusing import Fuser
 from fusetrace.passes.segment.groups import Fusion, Group
 from fusetrace.passes.segment.roles import Roles
@@ -70,6 +72,25 @@ class Neighbourhood:
     def _is_free_view(self, node_id: int) -> bool:
         """Whether it only reshapes, or is only read by XLA's other work, which takes it in any order."""
         return set(self._roles.evaluated[node_id].delegated) <= {"reshape"} or node_id not in self._pinned
+
+    def formats(self, product: Product) -> Formats | None:
+        left, right = (self.nodes[each].dtype for each in product.contraction.operands)
+        return operand_formats(left, right, product.contraction.dtype, product.contraction.precision)
+
+    def extents(self, product: Product) -> tuple[int, ...]:
+        return loop_extents(product.contraction, [self.nodes[each] for each in product.contraction.operands])
+
+    def products_read_by(self, group: Group) -> list[Product]:
+        """Those that are still XLA's."""
+        found = []
+        for node_id in self.reads(group):
+            behind = [node_id]
+            for each in behind:
+                is_folded = each in self.evaluations and not isinstance(self.nodes[each], Call)
+                behind += self.nodes[each].operands * is_folded
+            products = (self.product(each) for each in behind if isinstance(self.nodes[each], ProductCall))
+            found += [product for product in products if product.head == node_id]
+        return found
 
     def reads(self, group: Group) -> tuple[int, ...]:
         return group.work.subgraph.inputs if isinstance(group.work, Fusion) else self.nodes[group.work.node].operands

@@ -3,72 +3,27 @@
 This comes after all other fusion. So each choice weighs the kernels that would really run, on both sides.
 """
 
-import contextlib
-import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import replace
 
-from fusetrace.ir.analyses import VECTOR_BITS
-from fusetrace.ir.dtypes import F32, I32
-from fusetrace.ir.nodes import (
-    Call,
-    Constant,
-    Contract,
-    Graph,
-    Map,
-    Matmul,
-    Node,
-    PartialContract,
-    ProductCall,
-    Reduce,
-    loop_extents,
-)
-from fusetrace.ir.program import Rejected
-from fusetrace.ir.reducers import simple
-from fusetrace.ir.schedule import Scheduled
-from fusetrace.ir.tensor_cores import ROW_BYTES, Formats, operand_formats
-from fusetrace.passes.matmul.cost import library_time
-from fusetrace.passes.segment.epilogues import Epilogue, by_slices, epilogues
-from fusetrace.passes.segment.groups import Fusion, Group
-from fusetrace.passes.segment.limits import LEAST_MULTIPLY_ADDS, MOST_CALLS_BETWEEN
+from fusetrace.ir.nodes import Contract, Graph, Matmul, PartialContract, ProductCall
+from fusetrace.passes.segment.groups import Group
+from fusetrace.passes.segment.limits import LEAST_MULTIPLY_ADDS
 from fusetrace.passes.segment.neighbourhood import Neighbourhood, Product
-from fusetrace.passes.segment.prologues import Feed, Prologues
-from fusetrace.passes.segment.subgraphs import Subgraph
+from fusetrace.passes.segment.proposals import Proposal, Proposer
 
 Referee = Callable[[Graph], Matmul]
 """Given some products with the work around them, says who is to run them. "auto" leaves that to the cost model."""
 
 _DOUBT, _DOUBT_US = 1.01, 1.0
 """A close call goes to XLA, whose kernels need no compiling."""
-_MOST_READERS = 4
-_MOST_PARTS, _LEAST_STEPS_PER_PART, _FULL_ENOUGH = 64, 4, 0.93
-
-
-@dataclass(frozen=True)
-class _Proposal:
-    """Kernels in place of some products and some of their neighbours."""
-
-    products: tuple[Product, ...]
-    edits: Mapping[int, Node]
-    replaced: tuple[Group, ...]
-    kernels: tuple[tuple[Subgraph, Scheduled], ...]
-    ours: float
-    theirs: float
-    """The microseconds of the kernels, and of what they replace."""
-
-    @property
-    def gain(self) -> float:
-        return self.theirs - self.ours
 
 
 class ProductChooser:
     def __init__(self, around: Neighbourhood, referee: Referee | None) -> None:
-        self._around, self._referee, self._prologues = around, referee, Prologues(around)
-        self._subgraphs, self._nodes, self._target = around.subgraphs, around.nodes, around.subgraphs.target
-        self._partials: dict[int, tuple[int, int]] = {}
-        self._obstacle = ""
-        """Why the last proposal was impossible."""
+        self._around, self._referee, self._proposer = around, referee, Proposer(around)
+        self._subgraphs, self._nodes = around.subgraphs, around.nodes
         self.combines: list[Group] = []
         """The kernels that add up the parts of split sums."""
 
@@ -90,18 +45,21 @@ class ProductChooser:
         product, skipped = self._around.product(call), []
 
         def may_inline(producer: Group) -> bool:
-            skipped.extend([producer] * (not is_last_try and self._reads_a_product(producer)))
+            if not is_last_try and self._reads_a_product(producer):
+                skipped.append(producer)
             return producer not in skipped
 
         reason = self._why_not(product)
-        best = None if reason else max(self._proposals(product, may_inline), key=lambda each: each.gain, default=None)
+        needs_gain = product.contraction.matmul == "auto" and not self._referee
+        proposals = () if reason else self._proposer.proposals(product, may_inline, needs_gain=needs_gain)
+        best = max(proposals, key=lambda each: each.gain, default=None)
         if best is None:
-            self._leave(call, reason or self._obstacle)
+            self._leave(call, reason or self._proposer.obstacle)
             return True
         estimate = f"ours would take about {best.ours:.0f} us, and XLA's {best.theirs:.0f} with the same work around it"
         choice, reason = product.contraction.matmul, f'the function has matmul="{product.contraction.matmul}"'
         if choice == "auto" and self._referee and (not skipped or best.gain > 0):
-            choice, reason = self._referee(self._graph_of(best)), "autotuning has timed both"
+            choice, reason = self._referee(self._proposer.graph_of(best)), "autotuning has timed both"
         if choice == "auto":
             choice, reason = "fusetrace" if best.ours * _DOUBT + _DOUBT_US < best.theirs else "xla", estimate
         if choice == "fusetrace":
@@ -114,17 +72,17 @@ class ProductChooser:
         contraction = product.contraction
         if contraction.matmul == "xla":
             return 'the function has matmul="xla"'
-        if not self._formats(product):
+        if not self._around.formats(product):
             left, right = (self._nodes[each].dtype.name for each in contraction.operands)
             return f"our kernels for tensor cores do not multiply {left} by {right} at this precision"
-        if contraction.matmul == "auto" and math.prod(self._extents(product)) < LEAST_MULTIPLY_ADDS:
+        if contraction.matmul == "auto" and math.prod(self._around.extents(product)) < LEAST_MULTIPLY_ADDS:
             return "it is too small for fusing it to pay"
         return ""
 
     def _leave(self, call: int, reason: str) -> None:
         self._subgraphs.put(call, replace(self._nodes[call], reason=reason))  # type: ignore[call-arg]
 
-    def _take(self, proposal: _Proposal, reason: str) -> None:
+    def _take(self, proposal: Proposal, reason: str) -> None:
         for node_id, node in proposal.edits.items():
             self._subgraphs.put(node_id, node.changed(reason=reason) if isinstance(node, Contract) else node)
         added = self._around.replace(proposal.replaced, proposal.kernels)
@@ -132,210 +90,5 @@ class ProductChooser:
         for product in proposal.products:
             self._subgraphs.put(product.call, self._nodes[product.call].changed(operands=()))
 
-    def _formats(self, product: Product) -> Formats | None:
-        left, right = (self._nodes[each].dtype for each in product.contraction.operands)
-        return operand_formats(left, right, product.contraction.dtype, product.contraction.precision)
-
-    def _extents(self, product: Product) -> tuple[int, ...]:
-        return loop_extents(product.contraction, [self._nodes[each] for each in product.contraction.operands])
-
-    def _products_read_by(self, group: Group) -> list[Product]:
-        """Those that are still XLA's."""
-        found = []
-        for node_id in self._around.reads(group):
-            behind = [node_id]
-            for each in behind:
-                is_folded = each in self._around.evaluations and not isinstance(self._nodes[each], Call)
-                behind += self._nodes[each].operands * is_folded
-            products = (self._around.product(each) for each in behind if isinstance(self._nodes[each], ProductCall))
-            found += [product for product in products if product.head == node_id]
-        return found
-
     def _reads_a_product(self, group: Group) -> bool:
-        return any(not self._why_not(product) for product in self._products_read_by(group))
-
-    # The proposals
-
-    def _proposals(self, product: Product, may_inline: Callable[[Group], bool]) -> Iterator[_Proposal]:
-        around, alone = self._around, Epilogue(((product.head,),))
-        epoch, readers = around.evaluations[product.call].epoch, around.readers(product.head)
-        readers = [each for each in readers if around.is_open(each) and each.epoch - epoch <= MOST_CALLS_BETWEEN + 1]
-        choices = self._feeds([product], may_inline)
-        is_plain = not readers and all(len(feeds) == 1 for feeds in choices.values())
-        if is_plain and product.contraction.matmul == "auto" and not self._referee:
-            self._obstacle = "there is nothing around it to fuse"
-            return
-        for feeds in _combinations(choices):
-            for parts in (1, *self._part_counts(product)):
-                yield from self._proposal([product], feeds, alone, parts)
-        for feeds in _combinations(choices):
-            for epilogue in by_slices(around, product.head, readers):
-                yield from self._proposal([product], feeds, epilogue)
-        for reader in readers[:_MOST_READERS]:
-            twins = [
-                each for each in self._products_read_by(reader) if each != product and self._are_twins(each, product)
-            ]
-            for products in ([product], [*twins[:1], product])[: 1 + bool(twins)]:
-                ways = list(epilogues(around, [each.head for each in products], reader))
-                for feeds, epilogue in itertools.product(_combinations(self._feeds(products, may_inline)), ways):
-                    yield from self._proposal(products, feeds, epilogue)
-
-    def _are_twins(self, first: Product, second: Product) -> bool:
-        """Whether they are alike but for one operand, as a gate and what it multiplies are."""
-        one, other = first.contraction, second.contraction
-        shares = any(left == right for left, right in zip(one.operands, other.operands, strict=True))
-        return shares and one.changed(operands=()) == other.changed(operands=())
-
-    def _feeds(
-        self, products: Sequence[Product], may_inline: Callable[[Group], bool]
-    ) -> dict[tuple[int, int], list[Feed]]:
-        """By each operand and its summed axis."""
-        calls = [self._around.evaluations[product.call] for product in products]
-        keys = dict.fromkeys(key for product in products for key in _operand_keys(product))
-        return {key: list(self._prologues.feeds(*key, calls, may_inline=may_inline)) for key in keys}
-
-    def _part_counts(self, product: Product) -> list[int]:
-        """Where there are too few tiles for the GPU: into how many parts the sum might be split."""
-        (*batch, rows, columns, depth), sms = self._extents(product), self._target.sm_count
-        formats = self._formats(product)
-        assert formats is not None
-        most = min(_MOST_PARTS, depth * formats[0].bits // (8 * ROW_BYTES * _LEAST_STEPS_PER_PART))
-        counts = set()
-        for short, long in ((128, 256), (128, 128)):
-            tiles = math.prod(batch) * -(-min(rows, columns) // short) * -(-max(rows, columns) // long)
-            fills = {parts: tiles * parts / (-(-tiles * parts // sms) * sms) for parts in range(1, most + 1)}
-            if fills and tiles < 2 * sms:
-                counts |= {max(fills, key=lambda parts: min(fills[parts], _FULL_ENOUGH)), min(most, sms // tiles)}
-        return sorted(count for count in counts if count > 1)
-
-    def _proposal(
-        self, products: Sequence[Product], feeds: Mapping[tuple[int, int], Feed], epilogue: Epilogue, parts: int = 1
-    ) -> Iterator[_Proposal]:
-        """Nothing if it is impossible."""
-        around = self._around
-        neighbours = [*epilogue.replaced, *(group for feed in feeds.values() for group in feed.replaced)]
-        calls = [around.evaluations[each] for product in products for each in (product.call, *product.chain)]
-        if len(set(neighbours)) < len(neighbours):
-            return
-        edits: dict[int, Node] = {}
-        for product in products:
-            operands = tuple(feeds[key].operand for key in _operand_keys(product))
-            edits |= self._edits(product, product.contraction.changed(operands=operands), parts)
-        theirs = sum(map(self._library_time, products)) + sum(group.fusion.microseconds for group in neighbours)
-        with self._edited(edits):
-            wanted = self._kernels(products, list(feeds.values()), epilogue, parts)
-            if (subgraphs := around.in_running_order(wanted, [*calls, *neighbours])) is None:
-                self._obstacle = "what is fused with it would have to wait for its own result"
-                return
-            kernels = []
-            for subgraph in subgraphs:
-                if isinstance(scheduled := self._subgraphs.schedule(subgraph, may_split=True), Rejected):
-                    self._obstacle = scheduled.reason
-                    return
-                kernels.append((subgraph, scheduled))
-        launches = (len(kernels) - len(products) - len(neighbours)) * self._target.costs.launch_us
-        ours = sum(scheduled.microseconds for _, scheduled in kernels) + launches
-        yield _Proposal(tuple(products), edits, (*calls, *neighbours), tuple(kernels), ours, theirs)
-
-    def _edits(self, product: Product, contraction: Contract, parts: int) -> dict[int, Node]:
-        """The nodes that make the product's result, in place of XLA's call."""
-        if parts == 1:
-            return {product.result: contraction}
-        dtype, source = F32 if contraction.dtype.is_float else I32, contraction.source
-        if product.result not in self._partials:
-            blank = Constant(shape=(), dtype=dtype, bits=0)
-            first, second = (self._subgraphs.append(blank, product.result - back) for back in (0.5, 0.25))
-            self._partials[product.result] = first, second
-        partial, total = self._partials[product.result]
-        common = {"shape": contraction.shape, "source": source}
-        summing = Reduce(**common, dtype=dtype, operands=(partial,), reducer=simple("add", dtype), axes=(0,))  # type: ignore[arg-type]
-        edits: dict[int, Node] = {
-            partial: PartialContract(
-                shape=(parts, *contraction.shape), dtype=dtype, operands=contraction.operands, loops=contraction.loops,
-                precision=contraction.precision, source=source,
-            )
-        }  # fmt: skip
-        if dtype == contraction.dtype:
-            return edits | {product.result: summing}
-        return edits | {
-            total: summing,
-            product.result: Map(**common, dtype=contraction.dtype, operands=(total,), op="convert"),
-        }  # type: ignore[arg-type]
-
-    @contextlib.contextmanager
-    def _edited(self, edits: Mapping[int, Node]) -> Iterator[None]:
-        former = {node_id: self._nodes[node_id] for node_id in edits}
-        for node_id, node in edits.items():
-            self._subgraphs.put(node_id, node)
-        yield
-        for node_id, node in former.items():
-            self._subgraphs.put(node_id, node)
-
-    def _kernels(
-        self, products: Sequence[Product], feeds: Sequence[Feed], epilogue: Epilogue, parts: int
-    ) -> list[Subgraph]:
-        before = [*(kernel for feed in feeds for kernel in feed.before), *epilogue.before]
-        loaded = {each for feed in feeds for each in feed.loaded} | {
-            each for kernel in before for each in kernel.outputs
-        }
-        computed = {each for product in products for each in product.chain}.union(*(feed.computed for feed in feeds))
-        computed.update(*(group.fusion.subgraph.body for group in epilogue.replaced))
-        if parts > 1:
-            partial = self._partials[products[0].result][0]
-            finishing = self._around.kernel(epilogue.outputs[0], computed, {partial})
-            return [*before, self._around.kernel([partial], computed, loaded), finishing]
-        return [*before, *(self._around.kernel(each, computed, loaded) for each in epilogue.outputs), *epilogue.after]
-
-    def _library_time(self, product: Product) -> float:
-        """XLA either casts and scales an operand as it reads it, more slowly, or in a kernel of its own."""
-        formats, target, operands = self._formats(product), self._target, product.contraction.operands
-        assert formats is not None
-
-        arrays = [self._nodes[each] for each in (*operands, product.result)]
-        is_aligned = all(node.shape[-1] * node.dtype.bits % VECTOR_BITS == 0 for node in arrays)
-        slowdown = 1 if is_aligned else 1 / target.costs.matmul.library_misaligned_share
-
-        def time(nbytes: float) -> float:
-            work = math.prod(self._extents(product)) * slowdown
-            return library_time(work, formats[0].bits, nbytes + self._nodes[product.head].nbytes, target)
-
-        folded = [self._around.kernel([each]) for each in operands]
-        computed = [work for work in folded if any(isinstance(self._nodes[each], Map) for each in work.body)]
-        read = sum(self._nodes[each].nbytes for work in computed for each in work.inputs)
-        written = sum(self._nodes[work.outputs[0]].nbytes for work in computed)
-        whole = sum(self._nodes[each].nbytes for each in operands)
-        if not computed:
-            return time(whole)
-        apart = time(whole) + (read + written) / target.bytes_per_us + len(computed) * target.costs.matmul.combine_us
-        return min(apart, time(whole - written + read) / target.costs.matmul.library_prologue_share)
-
-    def _graph_of(self, proposal: _Proposal) -> Graph:
-        """All the work that the proposal is about, with its products as contractions."""
-        kernels = [group.work.subgraph for group in proposal.replaced if isinstance(group.work, Fusion)]
-        made = {
-            *(each for kernel in kernels for each in kernel.body),
-            *(each for product in proposal.products for each in product.chain),
-        }
-        outputs = [
-            each
-            for kernel, _ in proposal.kernels
-            for each in kernel.outputs
-            if each in made and self._around.is_needed_beyond(each, proposal.replaced)
-        ]
-        with self._edited({product.result: product.contraction for product in proposal.products}):
-            inputs = {each for kernel in kernels for each in kernel.inputs} - made
-            return self._subgraphs.graph(self._around.kernel(outputs, made, inputs))
-
-
-def _operand_keys(product: Product) -> list[tuple[int, int]]:
-    contraction = product.contraction
-    pairs = zip(contraction.operands, contraction.loops, strict=True)
-    return [(operand, loops.index(len(contraction.shape))) for operand, loops in pairs]
-
-
-def _combinations(choices: Mapping[tuple[int, int], list[Feed]]) -> Iterator[dict[tuple[int, int], Feed]]:
-    """Each operand's first way, and then each other way: for one operand, and for all that have such a way."""
-    first = {key: feeds[0] for key, feeds in choices.items()}
-    found = [first, *(first | {key: feed} for key, feeds in choices.items() for feed in feeds[1:])]
-    found += [{key: feeds[min(place, len(feeds) - 1)] for key, feeds in choices.items()} for place in (1, 2)]
-    return (each for number, each in enumerate(found) if each not in found[:number])
+        return any(not self._why_not(product) for product in self._around.products_read_by(group))

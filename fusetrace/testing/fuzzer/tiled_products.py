@@ -1,11 +1,11 @@
-"""Matrix products of several tiles for random programs: in every type and order of axes, with work on their operands."""
+"""Matrix products of several tiles for random programs, in every type and layout, with work on their operands."""
 
 import contextlib
 import math
 from dataclasses import replace
 
 from fusetrace.testing.fuzzer import operations
-from fusetrace.testing.fuzzer.arrays import RandomArray, random_array
+from fusetrace.testing.fuzzer.arrays import RandomArray, Values, random_array
 from fusetrace.testing.fuzzer.draft import ProgramBuilder, Unsuitable
 from fusetrace.testing.fuzzer.program import Value
 
@@ -62,7 +62,9 @@ def _ordered(draft: ProgramBuilder, extents: dict[str, int], letters: str) -> st
 def _operand(draft: ProgramBuilder, shape: tuple[int, ...], dtype: str) -> Value:
     if dtype in ("bfloat16", "float16", "float32") and draft.one_in(5):
         return _unpacked(draft, shape, dtype)
-    kinds = ("integers",) if draft.exact else ("normal", "normal", "positive", "integers", "special")
+    kinds: tuple[Values, ...] = (
+        ("integers",) if draft.exact else ("normal", "normal", "positive", "integers", "special")
+    )
     array = random_array(draft.rng, shape, dtype, kinds)
     value = draft.argument(array if draft.one_in(4) else replace(array, strides=None, offset=0))
     for _ in range(draft.rng.choice((0, 0, 0, 1, 2)) * ("float8" not in dtype)):
