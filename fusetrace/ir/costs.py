@@ -55,7 +55,7 @@ class MatmulCosts:
     """Of its usual speed, where the rows of an operand or the result are not multiples of 16 bytes."""
     library_prologue_share: float = 0.82
     """Of its usual speed, where it widens and scales an operand as it reads it."""
-    library_widened_per_cycle: float = 11.8
+    library_widened_per_cycle: float = 10.8
     """The elements of such an operand that an SM gets through."""
 
 

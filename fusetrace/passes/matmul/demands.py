@@ -171,7 +171,9 @@ def _loader_demand(geometry: Geometry, side: Side, schedule: Schedule) -> Demand
     demand = _workload(geometry.parts.contiguity, side.needed, geometry.parts.depth).demand(schedule)
     storing = elements / 2 + _ACCESS_INSTRUCTIONS * vectors
     if geometry.depth_steps == 1:
-        return demand._replace(each_step=demand.each_step + demand.once + storing, once=0)
+        # With no loop to stop it, ptxas computes many of the vectors before it stores the first.
+        registers = demand.registers + math.ceil(2 * vectors)
+        return demand._replace(each_step=demand.each_step + demand.once + storing, once=0, registers=registers)
     return demand._replace(each_step=demand.each_step + storing)
 
 
