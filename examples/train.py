@@ -72,7 +72,7 @@ def main():
     test_set = spirals(rng, 1000)
 
     lowered = train_step.lower(params, velocity, *spirals(rng, BATCH), 0)
-    print(f"One step is {len(lowered.kernels)} kernels and {len(lowered.library_calls)} matrix products.")
+    print(f"One step is {len(lowered.kernels)} kernels and {len(lowered.library_calls)} library calls.")
     if options.explain:
         print(lowered.explain())
 

@@ -270,6 +270,15 @@ def test_library_calls_and_loops(library):
     assert_like_jax(library, fn, BASE[1, :, 1:7], MATRIX[:5, :6].T, way="xla")
 
 
+@pytest.mark.parametrize("columns", [slice(0, 96), slice(8, 104), slice(3, 99)], ids=["first", "aligned", "misaligned"])
+def test_a_matrix_product_reads_each_calls_own_view(library, columns, rng):
+    layer = jit(lambda x, w: jnp.maximum(x @ w, 0), matmul="fusetrace")
+    for _ in range(2):
+        x, w = (aligned(rng.integers(-2, 3, (rows, 112)).astype(np.float16))[:, columns] for rows in (200, 96))
+        result = layer(library.rebuild(x), library.rebuild(w))
+        np.testing.assert_array_equal(library.to_numpy(result), np.maximum(x @ w, 0))
+
+
 def test_a_function_with_effects_and_no_results(library):
     seen = []
     assert call_with(library, jit(lambda x: jax.debug.callback(seen.append, x + 1)), MATRIX.T) is None

@@ -14,6 +14,7 @@ from jax import lax
 import fusetrace as ft
 from benchmarks.targets import MATMUL_TIMES
 from benchmarks.whole_programs.contractions import PROGRAMS
+from fusetrace.ir.plan import Launch
 from fusetrace.runtime import nvrtc
 from fusetrace.runtime.source import without_comment_lines
 from fusetrace.timing import Timing
@@ -96,6 +97,12 @@ def test_a_product_that_is_only_reduced_is_never_stored():
         lambda x, w: jax.nn.logsumexp((x @ w).astype(f32), 1), Spec((8192, 512), bf16), Spec((512, 32768), bf16)
     )
     assert not low.library_calls and sum(kernel.bytes_written for kernel in low.kernels) < 8192 * 32768 / 10
+
+
+def test_the_gradient_of_the_logits_overwrites_them():
+    steps = lowered(*at_full_size("linear_cross_entropy_train")).stages["emit"].steps
+    large = [step for step in steps if isinstance(step, Launch) and step.kernel.bytes_written > 4e9]
+    assert [bool(step.aliases) for step in large] == [False, True]
 
 
 def test_few_tiles_split_the_sum_without_atomics():

@@ -313,3 +313,15 @@ def test_on_the_gpu(path):
     for got, wanted in zip(tuned(x), (jax.nn.softmax(x), x.sum(0)), strict=True):
         assert jnp.linalg.norm(got - wanted) < 1e-5 * jnp.linalg.norm(wanted)
     assert entries(path) and all(0 < entry["us"] <= entry["default_us"] for entry in entries(path))
+
+
+@pytest.mark.gpu
+def test_a_matrix_product_on_the_gpu(path, rng):
+    def layer(x, w):
+        return jax.nn.relu(jnp.matmul(x, w, preferred_element_type=jnp.float32)).sum(1)
+
+    x, w = (jnp.asarray(rng.integers(-1, 2, shape), jnp.bfloat16) for shape in ((4096, 256), (256, 2048)))
+    np.testing.assert_array_equal(ft.jit(layer, autotune=path, fallback="error")(x, w), layer(x, w))
+    product, *schedules = entries(path)
+    assert product[f"{product['matmul']}_us"] == min(product["xla_us"], product["fusetrace_us"]) > 0
+    assert schedules
