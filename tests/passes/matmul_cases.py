@@ -131,6 +131,7 @@ PLAIN = {
     "two_summed_axes": plain("amb,abn->mn", (3, 72, 40), (3, 40, 80)),
     "misaligned_views": Case(lambda x, y: wide(x[3:, 1:-7], y[8:, 5:]), (A, B)),
     "reversed": Case(lambda x, y: wide(x[::-1], y[:, ::-1]), (A, B)),
+    "odd_square": Case(lambda x: (x + x.T, x @ x), (((259, 259),),)),
     "gram": Case(lambda x: wide(x, x.T), (A,), 1),
 }
 
@@ -138,6 +139,7 @@ FUSED = {
     "bias_relu_two_results": Case(lambda x, w, b: ((z := x @ w + b), jax.nn.relu(z)), (A, B, ((N,),)), 1),
     "residual": Case(lambda x, w, r, s: r + (x @ w) * s, (A, B, C, ((M, 1),)), 1),
     "transposed_result": Case(lambda x, w, r: r + (x @ w).T, (A, B, ((N, M),)), 1),
+    "transposed_residual": Case(lambda x, w, r: (wide(x, w) * r).T, (A, B, C), 1),
     "quantised": Case(lambda x, w: jnp.clip(wide(x, w), -9, 9).astype(i8), (A, B), 1),
     "masked": Case(lambda x, w: jnp.tril(wide(x, w), 3), (A, B), 1),
     "gate": Case(lambda x, u, v: jax.nn.relu(wide(x, u)) * wide(x, v), (A, B, B), 1),

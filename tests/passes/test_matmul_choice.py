@@ -19,7 +19,7 @@ from fusetrace.runtime import nvrtc
 from fusetrace.runtime.source import without_comment_lines
 from fusetrace.timing import Timing
 from fusetrace.tuning import autotuner, products
-from tests.passes.matmul_cases import bf16, f32
+from tests.passes.matmul_cases import bf16, f32, wide
 
 LAYER = Spec((4096, 1024), bf16), Spec((1024, 2048), bf16), Spec((2048,), bf16)
 
@@ -50,7 +50,7 @@ def at_full_size(name):
     [
         (layer, LAYER, "auto", True, r"on tensor cores: ours would take about \d+ us, and XLA's \d+"),
         (layer, LAYER, "xla", False, 'the function has matmul="xla"'),
-        (jnp.matmul, LAYER[:2], "auto", False, "there is nothing around it to fuse"),
+        (jnp.matmul, LAYER[:2], "auto", False, "there is nothing around it that its kernel could do too"),
         (jnp.matmul, LAYER[:2], "fusetrace", True, 'the function has matmul="fusetrace"'),
         (lambda x: jnp.tanh(x @ x), [Spec((128, 128), bf16)], "auto", False, "too small"),
         (
@@ -92,11 +92,21 @@ def test_many_numbers_of_rows_share_a_kernel_or_two():
     assert len(sources) <= 2
 
 
-def test_a_product_that_is_only_reduced_is_never_stored():
-    low = lowered(
-        lambda x, w: jax.nn.logsumexp((x @ w).astype(f32), 1), Spec((8192, 512), bf16), Spec((512, 32768), bf16)
-    )
+@pytest.mark.parametrize("reduce", [lambda z: jax.nn.logsumexp(z, 1), lambda z: (z.mean(0), (z * z).mean(0))])
+def test_a_product_that_is_only_reduced_is_never_stored(reduce):
+    low = lowered(lambda x, w: reduce((x @ w).astype(f32)), Spec((8192, 512), bf16), Spec((512, 32768), bf16))
     assert not low.library_calls and sum(kernel.bytes_written for kernel in low.kernels) < 8192 * 32768 / 10
+
+
+@pytest.mark.nvrtc
+@pytest.mark.parametrize(
+    "epilogue",
+    [lambda z, r: (z * r).T, lambda z, r: z + r.T, lambda z, r: (jax.nn.logsumexp(z, 0), jax.nn.logsumexp(z, 1))],
+)
+def test_an_epilogue_along_both_axes_does_not_spill(epilogue):
+    specs = Spec((32768, 512), bf16), Spec((32768, 32768), bf16)
+    kernel, *_ = lowered(lambda x, r: epilogue(wide(x, x.T), r), *specs).kernels
+    assert "matmul" in kernel.name and not nvrtc.resources(kernel.source, "sm_90")[kernel.name].spill_store_bytes
 
 
 def test_the_gradient_of_the_logits_overwrites_them():

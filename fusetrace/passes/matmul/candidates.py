@@ -27,6 +27,7 @@ _MMA_SHAPES = (
 """Each is rows, columns and warps."""
 _ELEMENTS_PER_STEP = (32, 16, 8)
 """For each thread of an epilogue."""
+_SQUARE = 4
 _WIDEST_BAND, _BAND_BYTES = 16, 12 * MIB
 
 
@@ -88,7 +89,7 @@ def _band(sides: Sequence[Side], rows: int, parts: Parts, target: Target) -> int
 def with_epilogues(outline: Geometry) -> Iterator[Schedule]:
     """The outline with each way to spread an epilogue's threads over its tile."""
     parts, lengths = outline.parts, outline.lengths
-    order, width = _order(outline)
+    order, widths = _order(outline)
     section = parts.epilogue.section
     crossing = [group for group in order if group[0] in section.persistent_axes and outline.tilings[group].block > 1]
     slow = [group for side in parts.sides if order[0] not in side.groups for group in side.groups]
@@ -98,12 +99,12 @@ def with_epilogues(outline: Geometry) -> Iterator[Schedule]:
     has_row_folds = any(order[0][0] in fold.axes for _, fold in section.of_kind(FoldValue))
     found: dict[Schedule, None] = {}
     for serial, threads in itertools.product(serials if len(crossing) < 2 else (), (WARPGROUP, 2 * WARPGROUP)):
-        for most_first in (2, 4) if serial == order[0] else (32, 8) if has_row_folds else (32,):
+        for most_first in (2, 4) if serial == order[0] else (32, 8) if has_row_folds or len(widths) > 1 else (32,):
             groups = [group for group in order if group != serial or group == order[0]] + [serial] * (
                 serial != order[0]
             )
-            widths = [width] + [1] * (len(groups) - 1)
-            tilings = spread_threads(groups, [lengths[group] for group in groups], widths, threads, most_first)
+            lanes = [widths.get(group, 1) for group in groups]
+            tilings = spread_threads(groups, [lengths[group] for group in groups], lanes, threads, most_first)
             for elements, blocks in itertools.product(
                 _ELEMENTS_PER_STEP, _block_counts(outline, serial, bool(crossing))
             ):
@@ -111,8 +112,11 @@ def with_epilogues(outline: Geometry) -> Iterator[Schedule]:
     return iter(found)
 
 
-def _order(outline: Geometry) -> tuple[list[Group], int]:
-    """The groups from that of the fastest threads, which follow the largest access; and the width of their vectors."""
+def _order(outline: Geometry) -> tuple[list[Group], dict[Group, int]]:
+    """The groups from that of the fastest threads, which follow the largest access; and the widths of their vectors.
+
+    A second group has vectors if another access lies across those threads. Each then transposes a small square.
+    """
     parts, (rows, columns), epilogue = outline.parts, outline.sides, outline.parts.epilogue
     spanning = [
         pattern
@@ -131,7 +135,11 @@ def _order(outline: Geometry) -> tuple[list[Group], int]:
         access = epilogue.access(largest)
         vector, alignment = VECTOR_BITS // access.dtype.bits, alignment_along(access, fastest)
         width = min(8, max(width, vector) if alignment == vector else alignment)
-    return [*order, *parts.batch], width
+    widths = {fastest: width}
+    for pattern, group in itertools.product(spanning, order[1:]):
+        if pattern.fastest in group and pattern.step == 1 and len(widths) == 1:
+            widths = {fastest: min(width, _SQUARE), group: min(8, alignment_along(epilogue.access(pattern), group))}
+    return [*order, *parts.batch], widths
 
 
 def _block_counts(outline: Geometry, serial: Group, is_crossed: bool) -> list[int]:

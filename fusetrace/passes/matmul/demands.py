@@ -23,6 +23,8 @@ _WGMMA_REGISTERS, _MMA_REGISTERS = 26, 52
 """Beside the sums. `mma.sync` needs its operands in registers too."""
 FETCHER_REGISTERS, _MOST_REGISTERS = 24, 232
 _ACCESS_INSTRUCTIONS, _STEP_INSTRUCTIONS, _SHUFFLE_INSTRUCTIONS = 2.5, 24, 3
+_SCATTERED_INSTRUCTIONS = 16
+"""An access to a cache line for each thread or two takes as long as this many instructions."""
 _BARRIER_BYTES = 256
 _UNPACKING_OPS = ("shift_left", "shift_right_arithmetic", "shift_right_logical", "and", "sub", "add", "convert")
 _UNPACKING_INSTRUCTIONS = 0.2
@@ -89,11 +91,13 @@ class _Workload:
         for axes, each_element in self._arithmetic.items():
             count, is_serial = placed(axes)
             work[is_serial] += count * each_element
-        for number, (axes, access, _) in enumerate(self._accesses):
+        for number, (axes, access, contiguous) in enumerate(self._accesses):
             count, is_serial = placed(axes)
             width, aligned = self._widths(number, schedule, count)
             # A misaligned load is cut out of two aligned ones, and a misaligned store is made in pieces.
             work[is_serial] += count * (_ACCESS_INSTRUCTIONS / aligned + (access.dtype.bits < 16))
+            if not access.buffer.is_tile and contiguous and not self._depth and _is_across(schedule, axes, contiguous):
+                work[is_serial] += count / width * _SCATTERED_INSTRUCTIONS
             words = count * access.dtype.bits / 32 * (2 if aligned < width else 1)
             if isinstance(access, Load) and access.buffer.is_tile:
                 registers += words
@@ -108,8 +112,10 @@ class _Workload:
             threads = spread([tiling.thread for tiling in schedule.tilings], folded)
             across = own * (math.log2(threads.lanes) + threads.parts - 1) * (combine + _SHUFFLE_INSTRUCTIONS)
             work[is_serial] += count * combine
-            work[is_serial and all(schedule.tilings[number].step == 1 for number in folded)] += across
-            registers += own * fold.reducer.words
+            crosses_steps = any(schedule.tilings[number].step > 1 for number in folded)
+            work[is_serial and not crosses_steps] += across
+            # Each step folds its own elements first, into states of its own.
+            registers += own * fold.reducer.words * (1 + crosses_steps)
             scratch += (threads.parts > 1) * 4 * fold.reducer.words * own * (schedule.threads // threads.lanes) * 2
         registers += streamed * (1 + schedule.prefetch)
         return Demand(work[True], work[False], math.ceil(registers), 4 * streamed, scratch)
@@ -118,12 +124,19 @@ class _Workload:
         """Of an access's vectors, and of their aligned pieces."""
         _, access, contiguous = self._accesses[number]
         along = next((tiling for tiling in schedule.tilings if contiguous in tiling.axes), None)
-        width = min(count, VECTOR_BITS // access.dtype.bits, along.lane * along.rep if along else 1)
+        run = along.lane * (along.rep if along.axes == self._depth or along.thread == 1 else 1) if along else 1
+        width = min(count, VECTOR_BITS // access.dtype.bits, run)
         if access.buffer.is_tile or along is None:
             return width, width
         if (number, along.axes) not in self._alignments:
             self._alignments[number, along.axes] = alignment_along(access, along.axes)
         return width, min(width, self._alignments[number, along.axes])
+
+
+def _is_across(schedule: Schedule, axes: frozenset[Var], contiguous: Var) -> bool:
+    """Whether a warp's neighbouring threads are in different rows of an access."""
+    fastest = schedule.tilings[0].axes
+    return contiguous not in fastest and not axes.isdisjoint(fastest)
 
 
 def _instructions(section: Section, value: Value, *, is_prologue: bool) -> float:

@@ -40,7 +40,7 @@ def best_matmul(contiguity: Contiguity, target: Target, *, may_split: bool) -> S
         for scheduled in itertools.islice(_legal(outline, loaders, limit, may_split=may_split), 1):
             bisect.insort(found, scheduled, key=_time)
     if not found:
-        return Rejected("no tile of its product holds all that its epilogue needs at once")
+        return Rejected("its product has too many tiles, or none holds all that its epilogue needs at once")
     close = [each for each in found if each.microseconds <= _STEADY_MARGIN * found[0].microseconds]
     return max(close, key=lambda each: _area(each.schedule))
 

@@ -129,12 +129,13 @@ class Neighbourhood:
             return None
         missing = {each for each, writer in writers.items() if writer in replaced}
         missing.update(each for kernel in kernels for each in kernel.outputs)
-        waiting, ordered = list(kernels), []
+        waiting, ordered = list(dict.fromkeys(kernels)), []  # Both operands may ask for the same copy.
         while ready := next((kernel for kernel in waiting if missing.isdisjoint(kernel.inputs)), None):
             waiting.remove(ready)
             ordered.append(ready)
             missing.difference_update(ready.outputs)
-        return None if waiting else ordered
+        made = [each for kernel in ordered for each in kernel.outputs]
+        return None if waiting or len(set(made)) < len(made) else ordered
 
     def replace(self, replaced: Sequence[Group], kernels: Sequence[tuple[Subgraph, Scheduled]]) -> list[Group]:
         """The kernels come in an order in which they can run."""

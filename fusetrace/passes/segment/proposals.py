@@ -68,7 +68,7 @@ class Proposer:
         choices = self._feeds([product], may_inline)
         is_plain = not readers and all(len(feeds) == 1 for feeds in choices.values())
         if is_plain and needs_gain:
-            self.obstacle = "there is nothing around it to fuse"
+            self.obstacle = "there is nothing around it that its kernel could do too"
             return
         for feeds in _combinations(choices):
             for parts in (1, *self._part_counts(product)):
