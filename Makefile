@@ -56,8 +56,8 @@ sanitize: $(DEV_ENV)
 	$(RUN) -c 'import jax, sys; jax.default_backend() == "gpu" or sys.exit("make sanitize needs a GPU, and JAX sees none")'
 	status=0; for tool in $(TOOLS); do \
 	  XLA_PYTHON_CLIENT_ALLOCATOR=platform compute-sanitizer --tool $$tool --kernel-name kns=fusetrace \
-	    --report-api-errors no --target-processes all --error-exitcode 1 \
-	    $(RUN) -m pytest $(SANITIZED) $(ARGS) || status=1; \
+	    --report-api-errors no --target-processes all --print-limit 0 --error-exitcode 1 \
+	    $(RUN) -m pytest $(SANITIZED) $$(test $$tool = racecheck && echo --every-lane-arrives) $(ARGS) || status=1; \
 	done; exit $$status
 
 bench: $(DEV_ENV)

@@ -7,6 +7,7 @@ os.environ["FUSETRACE_CHECK"] = "1"
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Several pytest workers share one GPU.
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
 
+import dataclasses
 import functools
 
 import jax
@@ -15,6 +16,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from fusetrace.errors import SetupError
+from fusetrace.passes.kernel import rings
 from fusetrace.runtime import nvrtc
 
 settings.register_profile(
@@ -30,6 +32,22 @@ def has_nvrtc():
     except SetupError:
         return False
     return True
+
+
+def pytest_addoption(parser):
+    parser.addoption("--every-lane-arrives", action="store_true", help="for racecheck; see docs/testing.md")
+
+
+def pytest_configure(config):
+    """racecheck does not see that one lane's arrival at an mbarrier, after `__syncwarp()`, speaks for its warp."""
+    real = rings._release
+
+    def release(*args):
+        op = real(*args)
+        return dataclasses.replace(op, by="thread") if op.by == "warp" else op
+
+    if config.getoption("--every-lane-arrives"):
+        rings._release = release
 
 
 def pytest_runtest_setup(item):
