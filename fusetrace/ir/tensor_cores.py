@@ -45,7 +45,8 @@ def operand_formats(left: DType, right: DType, result: DType, precision: Any) ->
     if levels and levels[0] not in _LEVELS:
         named = _BY_ALGORITHM.get(levels[0])
         return (named, named) if named else None
-    if left in HARDWARE_FP8 and right in HARDWARE_FP8:
+    # Sums of fp8 products keep only about 14 bits. As bfloat16, the same values keep all of float32's.
+    if left in HARDWARE_FP8 and right in HARDWARE_FP8 and "HIGHEST" not in levels:
         return left, right
     if all(each == BF16 or each.bits <= 8 for each in (left, right)):
         return BF16, BF16

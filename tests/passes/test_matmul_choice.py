@@ -83,6 +83,13 @@ def test_float32_keeps_its_bits_wherever_the_program_asks_for_them():
     assert "dot_general" in lowered(algorithm, x, x, matmul="fusetrace").library_calls
 
 
+@pytest.mark.parametrize(("precision", "instruction"), [("default", ".e4m3.e4m3"), ("highest", ".bf16.bf16")])
+def test_fp8_is_summed_in_full_at_the_highest_precision(precision, instruction):
+    x = Spec((512, 512), jnp.float8_e4m3fn)
+    low = lowered(lambda x: jnp.matmul(x, x.T, precision=precision, preferred_element_type=f32), x, matmul="fusetrace")
+    assert any(instruction in line for line in low.kernels[-1].source.splitlines() if "wgmma.mma_async" in line)
+
+
 def test_many_numbers_of_rows_share_a_kernel_or_two():
     sources = {
         without_comment_lines(kernel.source)

@@ -141,7 +141,6 @@ class Neighbourhood:
         """The kernels come in an order in which they can run."""
         fuser, epoch = self.fuser, max(group.epoch for group in replaced)
         consumers = dict.fromkeys(each for group in replaced for each in group.consumers if each not in replaced)
-        producers = [each for group in replaced for each in group.producers]
         for group in replaced:
             self._remove(group)
         added = []
@@ -161,7 +160,7 @@ class Neighbourhood:
                 if (writer := fuser.writer.get(node_id)) in added:
                     self.groups.connect(writer, consumer)
                     fuser.required.update([node_id] * isinstance(consumer.work, Evaluate))
-        self._drop_unread([*producers, *consumers])
+        self._drop_unread()
         return added
 
     def _remove(self, group: Group) -> None:
@@ -177,8 +176,9 @@ class Neighbourhood:
             if self.fuser.writer.get(node_id) is group:
                 del self.fuser.writer[node_id]
 
-    def _drop_unread(self, pending: list[Group]) -> None:
-        """The views, casts and constants that XLA made only for a product."""
+    def _drop_unread(self) -> None:
+        """The views, casts and constants that XLA was to make for products and kernels that have gone."""
+        pending = [group for group in self.evaluations.values() if not group.consumers]
         for group in pending:
             step = group.work
             is_helper = isinstance(step, Evaluate) and not isinstance(self.nodes[step.node], Input | Call | Result)

@@ -25,7 +25,8 @@ def add_tiled_product(draft: ProgramBuilder) -> Value:
     left = _operand(draft, tuple(map(extents.__getitem__, left_axes)), dtype)
     wider = "int32" if "int" in dtype else "float32"
     options = f", preferred_element_type=jnp.{wider}" * (dtype[-1] == "8" or "float8" in dtype or draft.one_in(2))
-    options += ", precision='default'" * (dtype == "float32")
+    # The hardware's sums of fp8 products are exact for small integers, and have only about 14 bits otherwise.
+    options += ", precision='default'" * (dtype == "float32" or ("float8" in dtype and draft.exact))
 
     def product() -> Value:
         right = _operand(draft, tuple(map(extents.__getitem__, right_axes)), dtype)
