@@ -1,12 +1,15 @@
 """Matrix products on tensor cores: their values, on both instruction sets."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax import lax
 
 import fusetrace as ft
+from benchmarks.whole_programs.programs import PROGRAMS
 from fusetrace.passes.matmul.search import ranked_matmuls
-from tests.passes.matmul_cases import CASES, TARGETS
+from tests.passes.matmul_cases import CASES, TARGETS, f32, small_integers, wide
 
 
 def assert_exact(got, wanted):
@@ -49,3 +52,22 @@ def test_other_tiles_give_the_same_values(name, target):
     assert len(kinds) > 1
     for schedule in list(kinds.values())[:4]:
         assert_exact(lowered.reschedule({number: schedule}).compile()(*arguments), wanted)
+
+
+def test_an_epilogue_that_crosses_tiles_takes_each_only_once(rng):
+    """The minimum of the padding ends before the loop over tiles, and the gradient's counts then need another loop."""
+
+    def loss(x, u, v):
+        padded = lax.pad(wide(x, u.T) - wide(x, v.T), jnp.ones((), f32), [(-1, 0, 0), (0, -1, 1)])
+        return jnp.square(padded.min(0)).sum()
+
+    arguments = [small_integers(rng, (rows, 64), f32) for rows in (64, 192, 192)]
+    target = ft.Target(sm_count=3, shared_bytes_per_block=101376, bytes_per_us=3e4, warpgroup_products=False)
+    fn = jax.value_and_grad(loss, (0, 1, 2))
+    got = ft.jit(fn, matmul="fusetrace", target=target, fallback="error")(*arguments)
+    assert got[0] == on_the_cpu(fn, arguments)[0]
+
+
+def test_views_that_nothing_reads_any_more_do_not_outlive_their_product():
+    fn, arguments = PROGRAMS["unet_diffusion"](tiny=True)
+    assert "dot_general" not in ft.jit(fn, matmul="fusetrace").lower(*arguments, target="sm_90").library_calls

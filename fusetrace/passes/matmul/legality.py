@@ -10,7 +10,7 @@ from fusetrace.ir.target import MOST_BLOCKS
 from fusetrace.ir.tensor_cores import LONGEST_BOX, SWIZZLE_ROWS, WARPGROUP
 from fusetrace.passes.matmul.demands import epilogue_demand, fixed_bytes, loader_demands, team_registers
 from fusetrace.passes.matmul.geometry import WARP_ROWS, Geometry
-from fusetrace.passes.matmul.parts import extent_of
+from fusetrace.passes.matmul.parts import Group, Parts, extent_of
 from fusetrace.passes.schedule.legality import check_schedule
 
 MOST_SLOTS = 8
@@ -68,16 +68,8 @@ def _epilogue(geometry: Geometry, may_split: bool) -> Iterator[str]:
             yield f"the steps do not fill the tiles along {tiling}"
         if (tiling.block - 1) * length >= tiling.extent:
             yield f"some blocks have nothing to do along {tiling}"
-        if span > 1:
-            folds = {each for each, fold in section.of_kind(FoldValue) if tiling.axes[0] in fold.axes}
-            depths = section.fold_depths(folds.__contains__)
-            sinks = ((each, value) for each, value in enumerate(section.values) if isinstance(value, Store | FoldValue))
-            if any(
-                depths[each]
-                and (tiling.axes[0] in value.axes or parts.results[0] in section.upstream([each], folds.__contains__))
-                for each, value in sinks
-            ):
-                yield "a tile would be needed again after a reduction across tiles"
+        if span > 1 and _sweeps_along(parts, tiling.axes) > 1:
+            yield "a tile would be needed again after a reduction"
     depth, splits = geometry.schedule.tilings[-1], parts.part.extent if parts.part else 1
     steps = -(-depth.extent // geometry.tiles.extents[-1])
     if (depth.step, depth.tile, depth.thread, depth.block) != (-(-steps // splits), geometry.tiles.extents[-1], 1, 1):
@@ -86,6 +78,15 @@ def _epilogue(geometry: Geometry, may_split: bool) -> Iterator[str]:
         yield "the sum has fewer steps than parts"
     if schedule.blocks > MOST_BLOCKS // 2 or max(map(extent_of, geometry.lengths)) > MOST_BLOCKS // 2:
         yield "it has too many tiles"
+
+
+def _sweeps_along(parts: Parts, group: Group) -> int:
+    """How often the epilogue runs its serial loop along this group. A fold that ends outside it ends a sweep."""
+    section, varies = parts.epilogue.section, parts.epilogue.broadcast.varies
+    outside = {each for each, _ in section.of_kind(FoldValue) if group[0] not in varies[each]}
+    depths = section.fold_depths(outside.__contains__)
+    sinks = ((each, value) for each, value in enumerate(section.values) if isinstance(value, Store | FoldValue))
+    return len({depths[each] for each, value in sinks if group[0] in (*value.axes, *varies[each])})
 
 
 def tile_problems(geometry: Geometry) -> Iterator[str]:
