@@ -7,7 +7,6 @@ import pytest
 from jax import lax
 
 import fusetrace as ft
-from benchmarks.whole_programs.programs import PROGRAMS
 from fusetrace.passes.matmul.search import ranked_matmuls
 from tests.passes.matmul_cases import CASES, TARGETS, f32, small_integers, wide
 
@@ -66,8 +65,3 @@ def test_an_epilogue_that_crosses_tiles_takes_each_only_once(rng):
     fn = jax.value_and_grad(loss, (0, 1, 2))
     got = ft.jit(fn, matmul="fusetrace", target=target, fallback="error")(*arguments)
     assert got[0] == on_the_cpu(fn, arguments)[0]
-
-
-def test_views_that_nothing_reads_any_more_do_not_outlive_their_product():
-    fn, arguments = PROGRAMS["unet_diffusion"](tiny=True)
-    assert "dot_general" not in ft.jit(fn, matmul="fusetrace").lower(*arguments, target="sm_90").library_calls

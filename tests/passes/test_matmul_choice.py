@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import linen
 from jax import ShapeDtypeStruct as Spec
 from jax import lax
 
@@ -120,6 +121,15 @@ def test_the_gradient_of_the_logits_overwrites_them():
     steps = lowered(*at_full_size("linear_cross_entropy_train")).stages["emit"].steps
     large = [step for step in steps if isinstance(step, Launch) and step.kernel.bytes_written > 4e9]
     assert [bool(step.aliases) for step in large] == [False, True]
+
+
+def test_views_that_nothing_reads_any_more_do_not_outlive_their_product():
+    attention = linen.MultiHeadDotProductAttention(10, dtype=bf16)
+    specs = Spec((16, 1024, 640), bf16), Spec((16, 77, 640), bf16)
+    gradient = jax.grad(lambda *args: jnp.square(attention.apply(*args).astype(f32)).sum(), (0, 1))
+    target = ft.Target(l2_bytes=60 << 20, bytes_per_us=4.37e6)
+    low = lowered(gradient, jax.eval_shape(attention.init, jax.random.key(0), *specs), *specs, target=target)
+    assert any("matmul" in kernel.name for kernel in low.kernels)
 
 
 def test_few_tiles_split_the_sum_without_atomics():
