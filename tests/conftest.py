@@ -39,7 +39,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    """racecheck does not see that one lane's arrival at an mbarrier, after `__syncwarp()`, speaks for its warp."""
+    """racecheck reports hazards where one lane arrives at an mbarrier for its warp, even after `__syncwarp()`."""
     real = rings._release
 
     def release(*args):
