@@ -226,7 +226,8 @@ def launch_through_xla(ordinals, has_compiler):
         mock.patch.dict(os.environ, {} if has_compiler else {"PATH": ""}),
         mock.patch.object(ffi, "addresses", wraps=ffi.addresses) as read_in_python,
     ):
-        assert backends.target_for("auto") == driver.device_target(ordinals[-1])
+        oldest = driver.device_target(ordinals[-1])
+        assert backends.target_for("auto") == dataclasses.replace(oldest, warpgroup_products=len(ordinals) == 1)
         twice = jax.jit(lambda x: apply(ADD_ONE, apply(ADD_ONE, x)))
         for xla.ordinal, xla.stream in zip(ordinals, itertools.count(STREAM)):
             assert twice(np.float32(5)) == 7

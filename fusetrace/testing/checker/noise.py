@@ -93,7 +93,7 @@ class Noise(NamedTuple):
     wide: Any
     """1.0 to add the wide noise, or else 0.0."""
     on_gpu: Any
-    """1.0 if convolutions ran in a GPU's libraries, or else 0.0."""
+    """1.0 if matrix products and convolutions ran on a GPU, or else 0.0."""
 
     def apply(self, eqn: Any, operands: Sequence[Any], compute: Compute, is_noisy: bool) -> list[Any]:
         """The results of an equation that `rounds`, with errors, and rounded to their own types.
@@ -156,7 +156,9 @@ class Noise(NamedTuple):
 
         # A scatter adds in memory, and so in its own type. Everything else accumulates in float32 at least.
         epsilon = float(jnp.finfo(dtype).eps) if name in _SCATTER_SUMS else _epsilon(dtype)
-        coarse = jnp.maximum(self.wide, self.narrow / 2) * _TF32_EPS if _may_use_tf32(eqn) else 0.0
+        # A product that names no precision is only excused on a GPU, and only element by element.
+        share = jnp.maximum(self.wide, self.narrow / 2) if eqn.params.get("precision") else self.wide * self.on_gpu
+        coarse = share * _TF32_EPS if _may_use_tf32(eqn) else 0.0
         largest = jnp.where(coarse > 0, 2 / _TF32_EPS, _NOT_AN_INTEGER)
         # If all terms are integers and their sizes add up to one that the type holds, so does every partial sum.
         bound = total(lambda x: jnp.where(_is_integer(x) & (_size(x) <= largest), _size(x), _NOT_AN_INTEGER))
