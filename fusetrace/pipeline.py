@@ -16,6 +16,7 @@ from fusetrace.passes import verify as checks
 from fusetrace.passes.arithmetic import choose_arithmetic
 from fusetrace.passes.broadcast import analyse_broadcast
 from fusetrace.passes.bundle import bundle_launches
+from fusetrace.passes.chains.form import form_chains
 from fusetrace.passes.contiguity import analyse_contiguity
 from fusetrace.passes.contractions import place_contractions
 from fusetrace.passes.control_flow.optimise import optimise_control_flow
@@ -49,6 +50,7 @@ PIPELINE = (
     Pass("simplify", simplify, verify_is_graph),
     Pass("control_flow", optimise_control_flow, verify_is_graph),
     Pass("updates", choose_updates, verify_is_graph),
+    Pass("chains", form_chains, verify_is_graph),
     Pass("contractions", place_contractions, verify_is_graph),
     Pass("reductions", merge_reductions, verify_is_graph),
     Pass("arithmetic", choose_arithmetic, verify_is_graph),
@@ -71,6 +73,7 @@ PIPELINE = (
 _YIELDING_NAMES = (
     "control_flow",
     "updates",
+    "chains",
     "contractions",
     "in_place",
     "pairs",

@@ -10,7 +10,7 @@ from fusetrace.codegen.dispatch import Dispatch
 from fusetrace.codegen.functions import define_combiner, define_reducer
 from fusetrace.codegen.routine import define_routine, uses_atomic_add
 from fusetrace.codegen.scalar import prelude_files
-from fusetrace.codegen.tensor_cores import define_wgmma
+from fusetrace.codegen.tensor_cores import define_wgmma, wgmma_name
 from fusetrace.ir.dtypes import DType
 from fusetrace.ir.kernel.ops import AccumulateOp, DotOp, KernelOp, MapOp, PairOp, StoreOp, walk
 from fusetrace.ir.kernel.routine import Routine
@@ -135,7 +135,8 @@ def _name(every_op: Sequence[KernelOp]) -> str:
     folds = [f"{'reduce' if reducer.op else 'fold'}_{reducer.name}" for reducer in reducers]
     maps = sorted((op.op for op in every_op if isinstance(op, MapOp)), key=lambda op: (-OPS[op].cost, op == "convert"))
     scatters = ["scatter" for op in every_op if isinstance(op, StoreOp) and (op.positions or op.combiner)]
-    products = ["matmul" for op in every_op if isinstance(op, DotOp)]
+    dots = [op for op in every_op if isinstance(op, DotOp)]
+    products = ["chain" if any(dot.operands[1].tile is None for dot in dots) else "matmul"] if dots else []
     words = list(dict.fromkeys([*products, *scatters, *folds, *maps]))[:_NAMED_OPS] or ["copy"]
     return "fusetrace_" + re.sub(r"\W", "", "_".join(words), flags=re.ASCII)
 
@@ -151,13 +152,13 @@ def _definitions(every_op: Sequence[KernelOp]) -> Iterator[str]:
     dtypes = {element for element in elements if isinstance(element, DType)} | {node.dtype for node in nodes}
     optional = ["folds.cuh"] * bool(reducers) + ["scatter.cuh"] * bool(combining)
     optional += ["pairs.cuh"] * any(isinstance(op, PairOp) for op in every_op)
-    dot = next((op for op in every_op if isinstance(op, DotOp)), None)
-    if dot:
-        optional += ["teams.cuh", "hopper.cuh" if dot.warpgroup_columns else "warp_dot.cuh"]
-        used |= set() if dot.warpgroup_columns else {"round_to_tf32"}
+    dots = [op for op in every_op if isinstance(op, DotOp)]
+    if dots:
+        optional += ["teams.cuh", "fragments.cuh", "hopper.cuh" if dots[0].warpgroup_columns else "warp_dot.cuh"]
+        used.add("round_to_tf32")
     for file in ("device.cuh", *prelude_files(used, dtypes), "memory.cuh", *optional):
         yield _PRELUDE[file]
-    if dot and dot.warpgroup_columns:
+    for dot in {wgmma_name(dot): dot for dot in dots if dot.warpgroup_columns}.values():
         yield "\n".join(define_wgmma(dot)) + "\n"
     yield PRELUDE_END
     for lines in (*map(define_reducer, reducers), *map(define_combiner, combiners)):

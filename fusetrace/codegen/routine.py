@@ -188,6 +188,10 @@ class _Printer:
             self._team = op
             yield from team_branch(op, self._routine, self._region(op.body, path))
             return
+        if isinstance(op, ops.BranchOp):
+            first, second = (self._arm(op, number, path) for number in range(2))
+            yield from block(f"if ({self._text(op.operands[0])})", first)[:-1] + block("} else", second)
+            return
         var, condition, body = op.digit.var, self._indices.condition(op.guards), list(self._region(op.body, path))
         if isinstance(op, ops.TileLoopOp):
             yield from tile_loop(op, self._counter, self._indices, body)
@@ -197,8 +201,15 @@ class _Printer:
             return
         assert isinstance(op, ops.LoopOp)
         body += [line for pair in zip(op.carries, op.nexts, strict=True) for line in self._copy(*pair)]
+        condition = condition or f"{var} < {self._text(op.trips) if op.trips else var.extent}"
         yield "#pragma unroll 1"
-        yield from block(f"for ({self._counter} {var} = 0; {condition or f'{var} < {var.extent}'}; ++{var})", body)
+        yield from block(f"for ({self._counter} {var} = 0; {condition}; ++{var})", body)
+
+    def _arm(self, branch: ops.BranchOp, number: int, path: Path) -> list[str]:
+        arm = branch.body[number]
+        assert isinstance(arm, ops.ArmOp)
+        lines = list(self._region(arm.body, (*path, number)))
+        return lines + [line for pair in zip(branch.results, arm.nexts, strict=True) for line in self._copy(*pair)]
 
     def _loops(self, digits: Sequence[Digit], body: Iterable[str]) -> list[str]:
         lines = list(body)
@@ -240,6 +251,8 @@ class _Printer:
                 ]
             case ops.PackOp():
                 return [self._pack(op)]
+            case ops.ExchangeOp():
+                return [f"{self._name(op.result)} = exchanged_in_quads({self._name(op.operands[0])});"]
             case ops.LoadOp():
                 return self._load(op)
             case ops.StoreOp():
@@ -262,7 +275,7 @@ class _Printer:
             case ops.AsyncCopyOp() | ops.BoxCopyOp():
                 return self._start_copy(op)
             case ops.DotOp() | ops.AwaitOp():
-                return [self._dot(op)]
+                return self._dot(op)
             case ops.OpenRingOp():
                 return open_ring(op)
             case ops.AcquireOp() | ops.ReleaseOp():
@@ -304,7 +317,8 @@ class _Printer:
         indices, pack, calls = self._indices_of(op), op.result, []
         for offset, width, may_overrun in op.chunks:
             target = f"{self._name(pack)}, {indices.index(self._vector_start(pack) + offset)}"
-            arguments = f"{target}, {self._array(op.operands[0])}, {indices.index(op.index + offset)}"
+            address = self._address(op.operands[0], indices, op.index + offset)
+            arguments = f"{target}, {self._array(op.operands[0])}, {address}"
             if may_overrun:
                 calls.append(f"load_within<{width}>({arguments}, {indices.index(op.size)});")
             else:
@@ -334,30 +348,34 @@ class _Printer:
     # Matrix products
 
     def _start_copy(self, op: ops.AsyncCopyOp | ops.BoxCopyOp) -> list[str]:
-        (tile, source), index, condition = op.operands, self._indices.index, self._indices.condition(op.guards)
+        (tile, source), indices = op.operands, self._indices_of(op)
+        index, condition = indices.index, indices.condition(op.guards)
         if isinstance(op, ops.AsyncCopyOp):
             target = f"shared_address({self._array(tile)} + {self._address(tile, self._indices, op.address)})"
             return [f"copy_async({target}, {source.name} + ({index(op.index)}), {condition or 'true'});"]
         assert tile.ring is not None
-        nbytes, ring = math.prod(op.tensor_map.box) * tile.dtype.bits // 8, tile.ring.name
+        nbytes, ring = math.prod(op.tensor_map.box) * op.tensor_map.dtype.bits // 8, tile.ring.name
         target = f"{self._array(tile)} + {index(op.index)}, maps[{self._routine.tensor_maps.index(op.tensor_map)}]"
         coordinates = ", ".join(map(index, op.coordinates))
         return when(condition, [f"fetch_box<{nbytes}>({target}, {ring}.full({ring}.slot), {coordinates});"])
 
-    def _dot(self, op: ops.DotOp | ops.AwaitOp) -> str:
-        if not op.results:
-            assert isinstance(op, ops.AwaitOp)
-            return f"wgmma_wait<{op.pending}>();"
-        sums = f"&{self._name(op.result)}[0][0][0][0]"
+    def _dot(self, op: ops.DotOp | ops.AwaitOp) -> list[str]:
+        sums = [f"&{self._name(result)}[0][0][0][0]" for result in op.results]
         if isinstance(op, ops.AwaitOp):
-            return f"await_sums<{volume(op.result.layout.in_thread)}>({sums});"
-        arguments = [
-            f"{operand_type(tile)}{{shared_address({self._array(tile)}), int({self._indices.index(line)})}}"
-            for tile, line in zip(op.operands[1:], (op.row, op.column), strict=True)
-        ]
+            counts = (volume(result.layout.in_thread) for result in op.results)
+            pins = (f"pin_sums<{count}>({each});" for count, each in zip(counts, sums, strict=True))
+            return [f"wgmma_wait<{op.pending}>();", *pins]
+        arguments = []
+        for value, line, is_flipped in zip(op.operands[1:], (op.row, op.column), op.flipped, strict=True):
+            if value.tile:
+                place = f"shared_address({self._array(value)}), int({self._indices.index(line)})"
+                arguments.append(f"{operand_type(value.tile.flipped if is_flipped else value.tile)}{{{place}}}")
+            else:
+                arguments.append(f"Fragments<{op.operands[2].dtype}, {op.depth}>(&{self._name(value)}[0][0][0][0])")
         if op.warpgroup_columns:
-            arguments.append("false" if any(guard.never for guard in op.guards) else self._indices.condition(op.guards))
-        return f"{dot_function(op)}({sums}, {', '.join(arguments)});"
+            never = any(guard.never for guard in op.guards)
+            arguments.append("false" if never else self._indices.condition(op.guards) or "true")
+        return [f"{dot_function(op)}({sums[0]}, {', '.join(arguments)});"]
 
     # Folds
 

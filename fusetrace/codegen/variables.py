@@ -51,7 +51,7 @@ def updated_pairs(op: ops.KernelOp) -> list[tuple[Value, Value]]:
     match op:
         case ops.AccumulateOp() | ops.ExtractOp():
             return [(op.result, op.operands[0])]
-        case ops.DotOp():
+        case ops.DotOp() | ops.MapOp(overwrites=True):
             return [(op.result, op.operands[0])]
         case ops.AbsorbOp() | ops.AwaitOp():
             return list(zip(op.results, op.operands, strict=True))
@@ -90,17 +90,29 @@ class Variables:
                 self._region(op.body, path, (*around, op.digit), local)
             elif isinstance(op, ops.LoopOp):
                 self._loop(op, path, around)
+            elif isinstance(op, ops.BranchOp):
+                self._branch(op, path, around)
             else:
                 self._op(op, path, around, local)
             local.update(op.results)
 
     def _loop(self, loop: ops.LoopOp, path: Path, around: tuple[Digit, ...]) -> None:
+        for value in loop.reads:
+            self._use(value, path)
         for first, carry, last in zip(loop.operands, loop.carries, loop.results, strict=True):
-            self._use(first, path)
             self.of[carry] = self.of[last] = Variable(carry, path, around, first, is_reassigned=True)
         self._region(loop.body, path, (*around, loop.digit), set(loop.carries))
         for value in loop.nexts:
             self._use(value, (*path, len(loop.body)))
+
+    def _branch(self, branch: ops.BranchOp, path: Path, around: tuple[Digit, ...]) -> None:
+        self._use(branch.operands[0], path)
+        self.of |= {result: Variable(result, path, around, is_reassigned=True) for result in branch.results}
+        for number, arm in enumerate(branch.body):
+            assert isinstance(arm, ops.ArmOp)
+            self._region(arm.body, (*path, number), (*around, branch.digit, arm.digit), set())
+            for value in arm.nexts:
+                self._use(value, (*path, number, len(arm.body)))
 
     def _op(self, op: ops.KernelOp, path: Path, around: tuple[Digit, ...], local: set[Value]) -> None:
         for value in op.reads:
@@ -134,4 +146,4 @@ class Variables:
 
 def _uses(op: ops.KernelOp) -> Iterator[Value]:
     yield from op.reads
-    yield from op.nexts if isinstance(op, ops.LoopOp) else ()
+    yield from op.nexts if isinstance(op, ops.LoopOp | ops.ArmOp) else ()

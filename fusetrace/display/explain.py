@@ -7,7 +7,7 @@ from textwrap import indent
 from typing import Any
 
 from fusetrace.display.widths import why_narrow
-from fusetrace.ir.addressed import Addressed, AddressedMatmul
+from fusetrace.ir.addressed import Addressed, AddressedChain, AddressedMatmul
 from fusetrace.ir.analyses import VECTOR_BITS, ByteRange, byte_range, joint_footprint
 from fusetrace.ir.nodes import (
     Call,
@@ -48,8 +48,10 @@ def _reads_rows_again(scheduled: Scheduled) -> bool:
     return has_passes and not schedule.keep_in_shared and any(isinstance(section.values[each], Load) for each in later)
 
 
-def _widths(addressed: Addressed | AddressedMatmul) -> dict[int, int]:
+def _widths(addressed: Addressed | AddressedMatmul | AddressedChain) -> dict[int, int]:
     """For each access, the elements that one instruction moves."""
+    if isinstance(addressed, AddressedChain):
+        return {each.boxes[0].value: each.tile.lines * each.tile.row_length for each in addressed.operands}
     if isinstance(addressed, AddressedMatmul):
         boxes = {box.value: math.prod(box.tensor_map.box) for operand in addressed.operands for box in operand.boxes}
         return {value_id: width for team in addressed.teams for value_id, width in _widths(team).items()} | boxes

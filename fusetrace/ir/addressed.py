@@ -130,3 +130,18 @@ class AddressedMatmul(HashedOnce):
 
     def __str__(self) -> str:
         return "\n".join([*map(str, self.operands), "epilogue:", indent(str(self.epilogue), "  ")])
+
+
+@dataclass(frozen=True, eq=False)
+class AddressedChain(HashedOnce):
+    """A chain's section, with the tiles that its loads are fetched into. Tensor cores fix all other addresses."""
+
+    scheduled: Scheduled
+    operands: tuple[Operand, ...]
+
+    @property
+    def section(self) -> Section:
+        return self.scheduled.section
+
+    def __str__(self) -> str:
+        return "\n".join(map(str, self.operands))

@@ -59,6 +59,21 @@ class MatmulCosts:
     """The elements of such an operand that an SM gets through."""
 
 
+@dataclass(frozen=True, kw_only=True)
+class ChainCosts:
+    """Those of chains of products. The shares are as for single products."""
+
+    wgmma_share: float = 0.85
+    mma_sync_share: float = 0.5
+    step_cycles: float = 200.0
+    """The waits and the shuffles of a step, during which a warpgroup does nothing else."""
+    drag: float = 0.3
+    """The share of the work that could overlap the busiest unit's, and does not."""
+    tile_cycles: float = 1200.0
+    store_cycles: float = 6.0
+    """For each column of a tile's results."""
+
+
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Costs(HashedOnce):
     """The defaults are for Hopper."""
@@ -189,7 +204,10 @@ class Costs(HashedOnce):
     """What an SM loses, on average, by holding only whole blocks."""
 
     matmul: MatmulCosts = MatmulCosts()
+    chain: ChainCosts = ChainCosts()
 
     def __post_init__(self) -> None:
         if isinstance(self.matmul, Mapping):  # As `dataclasses.asdict` gives them.
             object.__setattr__(self, "matmul", MatmulCosts(**self.matmul))
+        if isinstance(self.chain, Mapping):
+            object.__setattr__(self, "chain", ChainCosts(**self.chain))

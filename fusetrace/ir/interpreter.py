@@ -12,6 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from fusetrace.ir.chain import Chain
+from fusetrace.ir.chain_interpreter import evaluate_chain
 from fusetrace.ir.control_flow import run_control_flow
 from fusetrace.ir.dot_general import DotGeneral
 from fusetrace.ir.foldable_views import Step, as_rows, as_steps
@@ -71,6 +73,9 @@ def evaluate(node: Node, operands: Sequence[Any]) -> Any:
     """
     if isinstance(node, ControlFlow):
         return run_control_flow(node, list(map(as_pairs, operands)), [partial(interpret, body) for body in node.bodies])
+    if isinstance(node, Chain):
+        with jax.enable_x64(True):
+            return evaluate_chain(node, operands)
     if isinstance(node, Call):
         typed = (as_complex(x) if at in node.complex_operands else as_pairs(x) for at, x in enumerate(operands))
         return tuple(node.bind(*typed))

@@ -280,6 +280,8 @@ class Contract(Node):
     """Who is to compute it."""
     reason: str = field(default="", compare=False)
     """In a segment: why it is ours and not XLA's."""
+    unchained: str = field(default="", compare=False)
+    """Why it shares no kernel with the product that its result leads to."""
 
     def expression(self) -> str:
         factors = zip(self.operands, self.loops, strict=True)
@@ -312,11 +314,12 @@ class Call(Node):
     """Something that JAX runs. It has no value of its own: `Result` nodes read its results.
 
     A "library" call is XLA's by design and a "fallback" is work that our kernels cannot do. A "free"
-    call does no work on the device (a constant array, a sharding annotation).
+    call does no work on the device (a constant array, a sharding annotation). A "kernel" is ours after all,
+    and is a call only so that nothing fuses with it.
     """
 
     primitive: str
-    role: Literal["library", "fallback", "free"]
+    role: Literal["library", "fallback", "free", "kernel"]
     params: str
     """The primitive's parameters as text that is the same in every process."""
     serial: int

@@ -241,6 +241,8 @@ _ROWS = (
     _own("fast_div", 2, 6, lax.div, prelude=_FAST),
     _own("fast_logistic", 1, 4, lax.logistic, prelude=_FAST),
     _own("fast_tanh", 1, 2, lax.tanh, prelude=_FAST),
+    # 2 ** ((x - shift) * scale). Where the shift is a running maximum, a sum of these is rescaled as that grows.
+    _own("shifted_exp2", 3, 3, lambda x, shift, scale: lax.exp2((x - shift) * scale), only=(F32,), prelude=_FAST),
     # What tensor cores make of a float32.
     _own("round_to_tf32", 1, 1, lambda x: lax.reduce_precision(x, 8, 10), only=(F32,), prelude=_FAST),
     # With c = divisor_scale(s), x / s is refine_quotient(x * c, s * c, 1 / (s * c)), and all that needs s alone hoists.

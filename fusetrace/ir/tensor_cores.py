@@ -55,6 +55,14 @@ def operand_formats(left: DType, right: DType, result: DType, precision: Any) ->
     return (F32, F32) if left.is_float and right.is_float and "HIGHEST" not in levels else None
 
 
+def interleaved(term: Index) -> Index:
+    """Where a term of a tf32 operand must lie, if the other operand is a product's sums in registers.
+
+    A thread has two neighbouring columns of those, and the instruction takes them for terms that are 4 apart.
+    """
+    return term // 8 * 8 + term % 2 * 4 + term % 8 // 2
+
+
 @dataclass(frozen=True)
 class OperandTile:
     """One side's operand for one step of the sum, in shared memory. It is cut into *slabs*, with rows of 128 bytes."""
@@ -70,6 +78,11 @@ class OperandTile:
     @property
     def row_length(self) -> int:
         return 8 * ROW_BYTES // self.dtype.bits
+
+    @property
+    def flipped(self) -> "OperandTile":
+        """The same bytes, for a sum that runs along its lines."""
+        return OperandTile(self.dtype, self.depth, self.lines, not self.is_transposed)
 
     def address(self, line: Index, term: Index) -> Index:
         """In elements, before the swizzle."""

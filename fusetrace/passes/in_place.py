@@ -57,7 +57,7 @@ def _candidates(
     """Each output of the segment with an array that it might overwrite."""
     for output in segment.outputs:
         node = graph[output]
-        if isinstance(node, Scatter) or graph.outputs.count(output) > 1:
+        if isinstance(node, Scatter | Result) or graph.outputs.count(output) > 1:
             continue
         if output in carry_of:
             yield output, carry_of[output]

@@ -11,12 +11,14 @@ from dataclasses import replace
 from typing import Any
 
 from fusetrace.ir.analyses import Contiguity
+from fusetrace.ir.chain import ChainSection
 from fusetrace.ir.nodes import Graph
 from fusetrace.ir.program import Program, Rejected
 from fusetrace.ir.schedule import Scheduled
 from fusetrace.ir.section import Access, Section
 from fusetrace.ir.target import KIB, Target
 from fusetrace.passes.broadcast import analyse_broadcast
+from fusetrace.passes.chains.cost import schedule_chain
 from fusetrace.passes.contiguity import analyse_contiguity
 from fusetrace.passes.domain.find import find_domain
 from fusetrace.passes.manager import for_each_segment
@@ -103,6 +105,8 @@ class Planner:
         if has_products(section):
             if threads:
                 return Rejected("a matrix product has a launch of its own")
+            if isinstance(section, ChainSection):
+                return schedule_chain(contiguity, target)
             return best_matmul(contiguity, target, may_split=may_split)
         if nominal := at_nominal_extent(section):
             best = self._fastest(self._analysed(nominal), target, may_split, threads, quick)

@@ -1,6 +1,6 @@
 """What must hold after each pass that works on segments."""
 
-from fusetrace.ir.addressed import Addressed, AddressedMatmul
+from fusetrace.ir.addressed import Addressed, AddressedChain, AddressedMatmul
 from fusetrace.ir.analyses import Broadcast, Contiguity
 from fusetrace.ir.index import Var
 from fusetrace.ir.kernel.ops import ReduceOp, ScanOp, walk
@@ -93,7 +93,9 @@ def verify_schedule(scheduled: Scheduled, target: Target) -> None:
         raise VerificationError(outcome.reason)
 
 
-def verify_indices(addressed: Addressed | AddressedMatmul, target: Target) -> None:
+def verify_indices(addressed: Addressed | AddressedMatmul | AddressedChain, target: Target) -> None:
+    if isinstance(addressed, AddressedChain):
+        return
     if isinstance(addressed, AddressedMatmul):
         for team in addressed.teams:
             verify_indices(team, target)

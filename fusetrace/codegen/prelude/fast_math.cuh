@@ -22,6 +22,8 @@ DEVICE float fast_exp2(float x) {
 #endif
 }
 
+DEVICE float shifted_exp2(float x, float shift, float scale) { return fast_exp2((x - shift) * scale); }
+
 constexpr float log2_of_e = 1.442695041f;
 
 // Rounding the product adds about |x| ulps.

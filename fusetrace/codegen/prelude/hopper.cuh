@@ -55,9 +55,24 @@ template <class Operand> DEVICE Descriptor descriptor(Operand operand, int line,
   return (1ull << 62 | 1024ull / 16 << 32) | (start + Operand::offset(line, byte) / 16);
 }
 
+// An operand in registers needs none.
+template <class F, int Terms> DEVICE const unsigned* descriptor(const Fragments<F, Terms>& operand, int, int byte) {
+  return operand.words + byte / 8;
+}
+
+template <int Count, class Sum> DEVICE void pin_sums(Sum* sums) {
+#pragma unroll
+  for (int i = 0; i < Count; ++i) pin_sum(sums[i]);
+}
+
+// Sums that were rescaled must be so before the fence. Those of a product of two tiles are never touched.
+template <int Count, class Sum, class Left> DEVICE void settle(Sum*, const Left&) {}
+template <int Count, class F, int Terms> DEVICE void settle(float* sums, const Fragments<F, Terms>&) { pin_sums<Count>(sums); }
+
 // Starts the products of Strips strips of 64 rows with Columns columns, over DepthBytes of each.
 template <class Wgmma, int Strips, int Columns, int DepthBytes, class Sum, class Left, class Right>
-DEVICE void warpgroup_dot(Sum* sums, Left left, Right right, bool accumulates) {
+DEVICE void warpgroup_dot(Sum* sums, const Left& left, Right right, bool accumulates) {
+  settle<Strips * Columns / 2>(sums, left);
   wgmma_fence();
 #pragma unroll
   for (int byte = 0; byte < DepthBytes; byte += 32) {
@@ -72,10 +87,4 @@ DEVICE void warpgroup_dot(Sum* sums, Left left, Right right, bool accumulates) {
     }
   }
   wgmma_commit();
-}
-
-template <int Count, class Sum> DEVICE void await_sums(Sum* sums) {
-  wgmma_wait<0>();
-#pragma unroll
-  for (int i = 0; i < Count; ++i) pin_sum(sums[i]);
 }

@@ -31,7 +31,7 @@ MMA(mma_u8, int, "+r", "m16n8k32.row.col.s32.u8.u8.s32")
 #endif
 
 // 16 lines by 32 bytes. Words 0 and 2 are of the first 8 lines, and words 0 and 1 of the first 16 bytes.
-template <class Operand> DEVICE void load_fragment(unsigned* words, Operand operand, int line, int byte) {
+template <class Operand> DEVICE void load_fragment(unsigned* words, const Operand& operand, int line, int byte) {
   const int lane = threadIdx.x % 32, row = lane % 8;
   line += operand.line + lane / 8 % 2 * 8 + (Operand::transposed ? 0 : row);
   byte += lane / 16 * 16 + (Operand::transposed ? 2 * row : 0);
@@ -42,9 +42,14 @@ template <class Operand> DEVICE void load_fragment(unsigned* words, Operand oper
   }
 }
 
+template <class F, int Terms> DEVICE void load_fragment(unsigned* words, const Fragments<F, Terms>& operand, int, int byte) {
+#pragma unroll
+  for (int i = 0; i < 4; ++i) words[i] = operand.words[byte / 8 + i];
+}
+
 // Adds the products of Strips strips of 16 rows with Columns columns, over DepthBytes of each.
 template <auto mma, int Strips, int Columns, int DepthBytes, class Sum, class Left, class Right>
-DEVICE void warp_dot(Sum* sums, Left left, Right right) {
+DEVICE void warp_dot(Sum* sums, const Left& left, Right right) {
 #pragma unroll
   for (int byte = 0; byte < DepthBytes; byte += 32) {
     unsigned columns[Columns / 16][4];

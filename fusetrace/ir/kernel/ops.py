@@ -10,7 +10,7 @@ from enum import Enum
 from typing import Literal, NamedTuple
 
 from fusetrace.ir.index import ZERO, Guard, Index, Var
-from fusetrace.ir.kernel.values import Digit, Ring, Value
+from fusetrace.ir.kernel.values import Digit, Level, Ring, Value
 from fusetrace.ir.nodes import Graph, Source
 from fusetrace.ir.tensor_cores import TensorMap
 
@@ -85,6 +85,8 @@ class MapOp(KernelOp):
     attrs: tuple[int, ...] = ()
     is_rounded: bool = True
     """If False, a narrow float keeps the bits of a float32, for a `PackOp` to round."""
+    overwrites: bool = False
+    """The result takes the first operand's registers, as the sums of a `DotOp` in the background must."""
 
 
 class BitField(NamedTuple):
@@ -132,6 +134,13 @@ class PackOp(KernelOp):
     """The operand, packed."""
 
     rounds: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExchangeOp(KernelOp):
+    """Transposes the four words of each packed vector with `digit`, which has four neighbouring lanes."""
+
+    digit: Digit
 
 
 # Memory
@@ -215,8 +224,11 @@ class BoxCopyOp(IndexedOp):
 class DotOp(IndexedOp):
     """Adds the product of the tiles `operands[1]` and `operands[2]` to the sums `operands[0]`.
 
-    Where a guard fails, it overwrites the sums. A thread's digits in their layout are the strips of rows, the groups
-    of 8 columns, two rows that are 8 apart, and two neighbouring columns.
+    Where a guard fails, it overwrites the sums. A thread's four digits in their layout count its strips of rows and
+    their groups of 8 columns, then two rows that are 8 apart, and two neighbouring columns.
+
+    The left operand may instead be float32s in such a layout, which are rounded to the type of the right one. For tf32,
+    the right one's terms must then be in the order of `interleaved`.
     """
 
     row: Index
@@ -224,13 +236,16 @@ class DotOp(IndexedOp):
     """Where in the tiles the lines of this thread's warp, or warpgroup, start."""
     depth: int
     """How many of the tiles' terms it takes."""
+    strips: int = 1
+    flipped: tuple[bool, bool] = (False, False)
+    """For each tile: the sum runs along its lines."""
     warpgroup_columns: int = 0
     """If not 0, it runs in the background, as `wgmma`s of this width. Otherwise each warp runs `mma.sync`s."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class AwaitOp(KernelOp):
-    """Waits until all but the last `pending` of the `DotOp`s in the background are done. Any result is its operand."""
+    """Waits until all but the last `pending` of the `DotOp`s in the background are done. Its results are its operands."""
 
     pending: int = 0
 
@@ -324,6 +339,30 @@ class LoopOp(RegionOp):
     """How many trips' loads may be under way at once. The `prefetch` pass arranges that, and leaves it at 1."""
     slot_trips: int = 0
     """Each run of this many trips uses the next slot of its rings. With 0, all trips use the same one."""
+    trips: Value | None = None
+    """Their number, if the kernel computes it. It is at least 1, and at most the digit's extent."""
+
+    @property
+    def reads(self) -> tuple[Value, ...]:
+        return (*self.operands, self.trips) if self.trips else self.operands
+
+
+_ONCE = Digit(Var("once", 1), Level.STEP)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ArmOp(RegionOp):
+    """One way through a `BranchOp`, whose results are then `nexts`."""
+
+    digit: Digit = _ONCE
+    nexts: tuple[Value, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class BranchOp(RegionOp):
+    """Its body is two `ArmOp`s. The first runs if the operand is true, which must be the same for a whole team."""
+
+    digit: Digit = _ONCE
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -15,7 +15,7 @@ def format_ops(body: Iterable[ops.KernelOp], indent: str = "") -> Iterator[tuple
         yield f"{indent}{results}{_expression(op)}{_conditions(op)}{':' * isinstance(op, ops.RegionOp)}", op
         if isinstance(op, ops.RegionOp):
             yield from format_ops(op.body, indent + "  ")
-        if isinstance(op, ops.LoopOp) and op.nexts:
+        if isinstance(op, ops.LoopOp | ops.ArmOp) and op.nexts:
             yield f"{indent}  next {_listed(op.nexts)}", op
 
 
@@ -58,6 +58,8 @@ def _expression(op: ops.KernelOp) -> str:
             return "insert " + _listed(f"{each} at {at}" for each, at in zip(op.operands, op.offsets, strict=True))
         case ops.PackOp():
             return f"{'round and ' * op.rounds}pack {operands}"
+        case ops.ExchangeOp():
+            return f"exchange the words of {operands} with {op.digit}"
         case ops.LoadOp():
             return f"load {op.operands[0]}[{op.index}]{_chunks(op.chunks)}" + "".join(
                 f" or {each}" for each in op.operands[1:]
@@ -94,9 +96,12 @@ def _expression(op: ops.KernelOp) -> str:
             return f"unrolled {op.digit}"
         case ops.LoopOp():
             carries = _listed(f"{carry} = {first}" for carry, first in zip(op.carries, op.operands, strict=True))
-            return (
-                f"loop {op.digit}" + f" carrying {carries}" * bool(carries) + f" at depth {op.depth}" * (op.depth > 1)
-            )
+            head = f"loop {op.digit.var}<{op.trips or op.digit.var.extent}"
+            return head + f" carrying {carries}" * bool(carries) + f" at depth {op.depth}" * (op.depth > 1)
+        case ops.BranchOp():
+            return f"branch on {operands}"
+        case ops.ArmOp():
+            return "arm"
         case ops.BarrierOp():
             return f"barrier {op.scope.value}"
         case ops.FenceOp():

@@ -99,6 +99,8 @@ class Ring:
 
     name: str
     slots: int
+    loop: Var | None = None
+    """That whose trips each take a slot. By default it is the innermost that has `slot_trips`."""
 
 
 @dataclass(frozen=True)

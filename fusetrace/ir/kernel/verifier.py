@@ -3,12 +3,12 @@
 from collections import ChainMap
 from collections.abc import Iterable, Sequence
 
-from fusetrace.ir.dtypes import BOOL, DType
+from fusetrace.ir.dtypes import BOOL, F32, DType
 from fusetrace.ir.index import Guard, Index, Var
 from fusetrace.ir.kernel import ops
 from fusetrace.ir.kernel.printer import format_ops
 from fusetrace.ir.kernel.routine import Routine
-from fusetrace.ir.kernel.values import Digit, Level, Space, Value
+from fusetrace.ir.kernel.values import Digit, Level, Space, Value, volume
 from fusetrace.ir.nodes import Reducer
 from fusetrace.ir.ops import OPS
 from fusetrace.ir.verifier import VerificationError
@@ -44,10 +44,23 @@ class _Verifier:
                 self.region(op.body, inner, (*around, op.digit, *tiles))
                 if missing := [str(each) for each in op.nexts if inner.get(each.name) != each]:
                     raise VerificationError(f"a loop carries on {', '.join(missing)}, which it does not define")
+            elif isinstance(op, ops.BranchOp):
+                for arm in op.body:
+                    self._arm(arm, op, visible.new_child(), around)
             elif isinstance(op, ops.UnrolledOp):
                 self.region(op.body, visible, (*around, op.digit))
                 self._hide_single_points(op, visible)
             self._define(op.results, visible)
+
+    def _arm(
+        self, arm: ops.KernelOp, branch: ops.BranchOp, visible: ChainMap[str, Value], around: tuple[Digit, ...]
+    ) -> None:
+        if not isinstance(arm, ops.ArmOp) or len(branch.body) != 2:
+            raise VerificationError("a branch must have two arms")
+        self.region(arm.body, visible, around)
+        for given, result in zip(arm.nexts, branch.results, strict=True):
+            if visible.get(given.name) != given or given.element != result.element:
+                raise VerificationError(f"an arm gives {given} for {result}, and defines no such value")
 
     def _define(self, values: Iterable[Value], visible: ChainMap[str, Value]) -> None:
         for value in values:
@@ -72,7 +85,7 @@ class _Verifier:
         known = self._given | {digit.var for digit in around} | _bound_by(op)
         for index in _indices(op):
             yield from (f"nothing defines {var}" for var in index.variables - known)
-        if isinstance(op, ops.BarrierOp | ops.LoopOp | ops.RingOp | ops.DotOp) and any(
+        if isinstance(op, ops.BarrierOp | ops.LoopOp | ops.BranchOp | ops.RingOp | ops.DotOp) and any(
             digit.is_in_thread for digit in around
         ):
             yield "only straight-line work may be unrolled"
@@ -150,8 +163,15 @@ def _type_problems(op: ops.KernelOp) -> Iterable[str]:
                 yield "it must fill a tile from a global array of the same type"
         case ops.DotOp():
             sums, left, right = op.operands
-            if not left.tile or not right.tile or not op.depth <= left.tile.depth == right.tile.depth:
-                yield "it takes two tiles of one depth"
+            depths = [
+                each.tile.lines if is_flipped else each.tile.depth
+                for each, is_flipped in zip((left, right), op.flipped, strict=True)
+                if each.tile
+            ]
+            if not left.tile and (left.element, 2 * volume(left.layout.in_thread)) != (F32, op.depth):
+                yield "its left operand is neither a tile nor a strip of sums"
+            if not right.tile or op.depth > min(depths):
+                yield "its tiles do not have so many terms"
             if (sums.element, len(op.result.layout.in_thread)) != (op.result.element, 4):
                 yield "its sums do not have the layout of tensor cores"
         case ops.AccumulateOp():
@@ -164,7 +184,10 @@ def _type_problems(op: ops.KernelOp) -> Iterable[str]:
                 each.element != elements[0] for each in (*op.operands, *op.results)
             ):
                 yield "its operands and results must be states of one reducer"
-        case ops.PackOp() | ops.InsertOp() | ops.CopyOp() | ops.AwaitOp():
+        case ops.AwaitOp():
+            if [each.element for each in op.results] != elements:
+                yield "it changes the type of the elements"
+        case ops.PackOp() | ops.InsertOp() | ops.CopyOp() | ops.ExchangeOp():
             if any(each.element != elements[0] for each in (*op.operands, *op.results)):
                 yield "it changes the type of the elements"
         case ops.LoopOp():

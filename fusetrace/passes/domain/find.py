@@ -5,6 +5,7 @@ whose addresses are composed views, `merge` joins the axes that every access ste
 finds the loads that can be skipped.
 """
 
+from fusetrace.ir.chain import Chain
 from fusetrace.ir.nodes import Graph
 from fusetrace.ir.program import Rejected
 from fusetrace.ir.section import Section
@@ -16,6 +17,8 @@ from fusetrace.passes.domain.merge import merge_axes
 
 def find_domain(body: Graph) -> Section | Rejected:
     """The section that computes a segment's outputs. A body of one op always has one."""
+    if chain := next((node for node in body.nodes if isinstance(node, Chain)), None):
+        return chain.section
     alignment = align(body)
     if isinstance(alignment, Rejected):
         return alignment

@@ -5,8 +5,9 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from fusetrace.ir.addressed import Addressed, AddressedMatmul, BoxCopy, Operand
+from fusetrace.ir.addressed import Addressed, AddressedChain, AddressedMatmul, BoxCopy, Operand
 from fusetrace.ir.analyses import VECTOR_BITS, Contiguity
+from fusetrace.ir.chain import ChainSection
 from fusetrace.ir.dtypes import BOOL, F32
 from fusetrace.ir.index import Index, Var, constant, flatten, of
 from fusetrace.ir.loops import RunTimeSize, TileLoops, number_of
@@ -15,6 +16,7 @@ from fusetrace.ir.schedule import Piece, Schedule, Scheduled
 from fusetrace.ir.section import Buffer, Inside, Literal, Load, MapValue, Store, Value
 from fusetrace.ir.target import Target
 from fusetrace.ir.tensor_cores import OperandTile, TensorMap
+from fusetrace.passes.index.chain import index_chain
 from fusetrace.passes.index.derive import address, derive_indices
 from fusetrace.passes.matmul.geometry import Geometry
 from fusetrace.passes.matmul.parts import Group, Side, analysed, extent_of, only, position_in, stride_along, take_apart
@@ -25,8 +27,10 @@ _THREAD_OUTERMOST: tuple[Piece, ...] = ("thread", "rep", "lane")
 _LONGEST_VECTOR = 16
 
 
-def index_section(scheduled: Scheduled, target: Target) -> Addressed | AddressedMatmul:
+def index_section(scheduled: Scheduled, target: Target) -> Addressed | AddressedMatmul | AddressedChain:
     """The `index` pass, for one segment."""
+    if isinstance(scheduled.section, ChainSection):
+        return index_chain(scheduled, target)
     if scheduled.schedule.tiles is None:
         return derive_indices(scheduled)
     walk = TileWalk(geometry_of(scheduled, target))

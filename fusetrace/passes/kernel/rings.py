@@ -71,9 +71,10 @@ def _holding(body: Sequence[KernelOp], acquire: AcquireOp, release: ReleaseOp, l
     ops = list(body)
     users = [number for number, op in enumerate(ops) if any(_touches(each, release.ring) for each in walk([op]))]
     first, last = users[0], users[-1]
-    if isinstance(inner := ops[first], LoopOp) and inner.slot_trips and first == last:
+    has_slots = loop is not None and loop.digit.var == release.ring.loop
+    if isinstance(inner := ops[first], LoopOp) and inner.slot_trips and first == last and not has_slots:
         ops[first] = replace(inner, body=tuple(_holding(inner.body, acquire, release, inner)))
-        if _lags(inner.body):
+        if _lags(inner.body, release.ring):
             ops.insert(_next_await(ops, first) + 1, release)
         return ops
     assert loop is not None, "every team has a loop over tiles"
@@ -82,15 +83,25 @@ def _holding(body: Sequence[KernelOp], acquire: AcquireOp, release: ReleaseOp, l
         acquire = replace(acquire, guards=(Guard(trip % loop.slot_trips, 0, 1),))
         release = replace(release, guards=(Guard(trip % loop.slot_trips, loop.slot_trips - 1, loop.slot_trips),))
     if isinstance(dot := ops[last], DotOp) and dot.warpgroup_columns:
+        if _lags(ops, release.ring):
+            release = replace(release, guards=(Guard(trip, 1, trip.high + 2),))
         last = _next_await(ops, last)
-        release = replace(release, guards=(Guard(trip, 1, trip.high + 2),) * _lags(ops))
-    return [*ops[:first], acquire, *ops[first : last + 1], release, *ops[last + 1 :]]
+    ops.insert(last + 1, release)
+    ops.insert(first + (last < first), acquire)
+    return ops
 
 
-def _lags(body: Sequence[KernelOp]) -> bool:
-    """Whether a trip's products are still running when it ends. Each trip then releases the slot of the one before."""
-    return any(isinstance(op, AwaitOp) and op.pending for op in body)
+def _lags(body: Sequence[KernelOp], ring: Ring) -> bool:
+    """Whether a trip's products still read the ring when it ends. Each then releases the slot of the one before."""
+    is_read = False
+    for op in body:
+        if isinstance(op, DotOp) and op.warpgroup_columns and _touches(op, ring):
+            is_read = True
+        elif isinstance(op, AwaitOp) and not op.pending:
+            is_read = False
+    return is_read
 
 
 def _next_await(ops: Sequence[KernelOp], start: int) -> int:
-    return next(number for number in range(start, len(ops)) if isinstance(ops[number], AwaitOp))
+    """In a loop's body, it may be that of the next trip."""
+    return next(number for number in (*range(start, len(ops)), *range(start)) if isinstance(ops[number], AwaitOp))

@@ -1,6 +1,6 @@
 """Writes a section as a routine of the kernel IR."""
 
-from fusetrace.ir.addressed import Addressed, AddressedMatmul
+from fusetrace.ir.addressed import Addressed, AddressedChain, AddressedMatmul
 from fusetrace.ir.dtypes import I32, I64
 from fusetrace.ir.index import of
 from fusetrace.ir.kernel.routine import Names, Routine
@@ -8,12 +8,15 @@ from fusetrace.ir.loops import Loops
 from fusetrace.ir.schedule import describe_tiling, tiling_name
 from fusetrace.ir.section import Load, Store
 from fusetrace.ir.target import Target
+from fusetrace.passes.lower.chain.routine import lower_chain
 from fusetrace.passes.lower.context import Context, array
 from fusetrace.passes.lower.matmul import lower_matmul
 from fusetrace.passes.lower.sweeps import Sweeps
 
 
-def lower(addressed: Addressed | AddressedMatmul, target: Target) -> Routine:
+def lower(addressed: Addressed | AddressedMatmul | AddressedChain, target: Target) -> Routine:
+    if isinstance(addressed, AddressedChain):
+        return lower_chain(addressed, target)
     if isinstance(addressed, AddressedMatmul):
         return lower_matmul(addressed, target)
     scheduled, section = addressed.scheduled, addressed.section

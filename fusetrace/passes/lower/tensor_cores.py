@@ -79,6 +79,7 @@ class Multiplier:
             row=self._first_row(),
             column=of(self._across.var) * geometry.warp_columns,
             depth=geometry.used_depth,
+            strips=geometry.strips,
             warpgroup_columns=geometry.wgmma_columns if geometry.is_hopper else 0,
             guards=accumulates,
             source=geometry.parts.section.values[geometry.parts.results[0]].source,

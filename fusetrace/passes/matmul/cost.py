@@ -18,12 +18,16 @@ _MMA_SYNC_PEAK = 2048
 _SHARED_BYTES_PER_CYCLE = 128
 
 
+def peak_rate(target: Target) -> int:
+    return _PEAKS.get(arch_number(target.arch), _USUAL_PEAK)
+
+
 def library_time(multiply_adds: float, operand_bits: int, nbytes: int, target: Target, widened: int = 0) -> float:
     """In microseconds. The library has a kernel for every shape, so it is taken to waste nothing on tiles or waves.
 
     `widened` counts the operands' elements that it casts or scales as it reads them.
     """
-    costs, peak = target.costs.matmul, _PEAKS.get(arch_number(target.arch), _USUAL_PEAK)
+    costs, peak = target.costs.matmul, peak_rate(target)
     share = costs.library_share * (costs.library_prologue_share if widened else 1)
     cycles = multiply_adds * operand_bits / 8 / (peak * share), widened / costs.library_widened_per_cycle
     limits = [each / (target.sm_count * target.cycles_per_us) for each in cycles]

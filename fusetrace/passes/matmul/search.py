@@ -7,10 +7,12 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from fusetrace.ir.analyses import Contiguity
+from fusetrace.ir.chain import ChainSection
 from fusetrace.ir.program import Rejected
 from fusetrace.ir.schedule import Schedule, Scheduled, part_count
 from fusetrace.ir.section import DotValue, ReduceValue, Section
 from fusetrace.ir.target import Target
+from fusetrace.passes.chains.cost import schedule_chain
 from fusetrace.passes.matmul.candidates import outlines, with_epilogues
 from fusetrace.passes.matmul.cost import kernel_time
 from fusetrace.passes.matmul.demands import Demand, epilogue_demand, fixed_bytes, loader_demands, team_registers
@@ -49,6 +51,8 @@ def ranked_matmuls(
     contiguity: Contiguity, target: Target, *, margin: float = 1.5, may_split: bool = False
 ) -> list[Scheduled]:
     """The legal candidates, from the one that is expected to be fastest to about `margin` times its time."""
+    if isinstance(contiguity.section, ChainSection):
+        return [each for each in [schedule_chain(contiguity, target)] if isinstance(each, Scheduled)]
     parts = take_apart(contiguity, target)
     found: list[Scheduled] = []
     for bound, outline, loaders in [] if isinstance(parts, Rejected) else _bounded_outlines(parts, target):
@@ -59,6 +63,14 @@ def ranked_matmuls(
 
 
 def with_matmul_schedule(contiguity: Contiguity, schedule: Schedule, target: Target) -> Scheduled | Rejected:
+    if isinstance(contiguity.section, ChainSection):
+        only = schedule_chain(contiguity, target)
+        is_other = isinstance(only, Scheduled) and only.schedule != schedule
+        return (
+            Rejected("a chain has only one schedule, since its masks were worked out for that tile")
+            if is_other
+            else only
+        )
     parts = take_apart(contiguity, target)
     if isinstance(parts, Rejected):
         return parts

@@ -21,3 +21,5 @@ MOST_SIZE_RATIO = 256
 """A kernel that reads this many times less than its sibling gains nothing by joining it, and may delay either."""
 LEAST_MULTIPLY_ADDS = 1 << 26
 """A smaller matrix product stays XLA's. Fusing it would save about a launch, and cost a second of compiling."""
+LEAST_CHAINED_MULTIPLY_ADDS = 1 << 20
+"""Likewise for the first product of a chain in 16 bits, which saves several launches."""

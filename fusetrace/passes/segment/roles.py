@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from fusetrace.ir.chain import Chain
 from fusetrace.ir.foldable_views import as_rows, as_steps
 from fusetrace.ir.nodes import (
     Call,
@@ -149,8 +150,8 @@ class _Assigner:
 
     def _reshapes_a_result(self, node_id: int, layout: Evaluate) -> bool:
         source = self.graph[self.graph[node_id].operands[0]]
-        is_from_loop = isinstance(source, Result) and isinstance(self.graph[source.operands[0]], ControlFlow)
-        return is_from_loop and set(layout.delegated) <= {"reshape"}
+        is_ours = isinstance(source, Result) and isinstance(self.graph[source.operands[0]], ControlFlow | Chain)
+        return is_ours and set(layout.delegated) <= {"reshape"}
 
     def _layout(self, node_id: int) -> Evaluate | None:
         """The node as a delegated reshape, transpose or broadcast, if it is one."""

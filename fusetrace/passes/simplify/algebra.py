@@ -1,6 +1,6 @@
 """Exact identities of elementwise ops, and constants folded where NumPy agrees with a kernel bit for bit."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -33,8 +33,10 @@ _STANDARD_FLOATS = (F16, BF16, F32, F64)
 def simplify_map(builder: Builder, node: Map) -> int | None:
     operands = [builder[operand] for operand in node.operands]
     constants = [operand for operand in operands if isinstance(operand, Constant)]
-    if len(constants) == len(operands) and (value := _folded(node, constants)) is not None:
-        return builder.constant(value, node.shape, node.dtype)
+    if len(constants) == len(operands):
+        value = folded(node.op, [each.value for each in constants], constants[0].dtype, node.dtype)
+        if value is not None:
+            return builder.constant(value, node.shape, node.dtype)
     if OPS[node.op].commutative and len(operands) == 2:
         # Constants go last, so the rules below need look only there.
         left, right = [
@@ -100,19 +102,19 @@ def _widens(narrow: DType, wide: DType) -> bool:
     return narrow.kind == wide.kind and narrow.bits < wide.bits and (narrow in _STANDARD_FLOATS or narrow.is_integer)
 
 
-def _folded(node: Map, constants: list[Constant]) -> Any:
-    dtype = constants[0].dtype
-    values = [np.asarray(constant.value) for constant in constants]
+def folded(op: str, operands: Sequence[Any], dtype: DType, result: DType) -> Any:
+    """The op's value for constants of this dtype, or None if only a kernel can say."""
+    values = list(map(np.asarray, operands))
     with np.errstate(all="ignore"):
-        if node.op == "convert":
-            return _converted(values[0], dtype, node.dtype)
+        if op == "convert":
+            return _converted(values[0], dtype, result)
         if dtype in (F32, F64):
             table = _ON_FLOATS
-        elif (dtype.is_integer and dtype.bits >= 8) or (dtype == BOOL and node.op not in _ARITHMETIC):
+        elif (dtype.is_integer and dtype.bits >= 8) or (dtype == BOOL and op not in _ARITHMETIC):
             table = _ON_INTEGERS
         else:
             return None
-        return table[node.op](*values) if node.op in table else None
+        return table[op](*values) if op in table else None
 
 
 def _converted(value: Any, old: DType, new: DType) -> Any:

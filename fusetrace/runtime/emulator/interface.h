@@ -42,6 +42,7 @@ unsigned long long exchange(unsigned long long bits, unsigned source_lane);
 void* map_to_peer(const void* shared_pointer, int rank);
 
 void start_wgmma(void* sums, unsigned long long left, unsigned long long right, bool accumulates, WgmmaShape shape);
+void start_wgmma(void* sums, const unsigned* left, unsigned long long right, bool accumulates, WgmmaShape shape);
 void wait_for_wgmmas(int pending);
 void multiply_fragments(Format format, void* sums, const unsigned* left, unsigned right_low, unsigned right_high);
 

@@ -75,22 +75,25 @@ struct Fragments {
   unsigned left[4], right[2];
 };
 
+// Puts a lane's share of some lines into an operand. Word i has the line 8 * (i % strips) further down.
+template <size_t Lines>
+void read_fragment(double (&into)[kDepthBytes][Lines], Format format, const unsigned* words, int strips, unsigned lane) {
+  for (int word = 0; word < 2 * strips; ++word) {
+    for (int byte = 0, size = bytes_of(format); byte < 4; byte += size) {
+      const int term = (word / strips * 16 + lane % 4 * 4 + byte) / size;
+      into[term][lane / 4 + word % strips * 8] = decode(format, reinterpret_cast<const unsigned char*>(words + word) + byte);
+    }
+  }
+}
+
 void run_mma(void* const* lanes) {
   const Format format = static_cast<const Fragments*>(lanes[0])->format;
-  const int size = bytes_of(format);
   void* sums[kWarp];
   for (unsigned lane = 0; lane < kWarp; ++lane) {
     const Fragments& own = *static_cast<const Fragments*>(lanes[lane]);
     sums[lane] = own.sums;
-    for (int half = 0; half < 2; ++half) {
-      for (int byte = 0; byte < 4; byte += size) {
-        const int term = (16 * half + lane % 4 * 4 + byte) / size;
-        const auto of = [&](const unsigned& word) { return decode(format, reinterpret_cast<const unsigned char*>(&word) + byte); };
-        rows[term][lane / 4] = of(own.left[2 * half]);
-        rows[term][lane / 4 + 8] = of(own.left[2 * half + 1]);
-        columns[term][lane / 4] = of(own.right[half]);
-      }
-    }
+    read_fragment(rows, format, own.left, 2, lane);
+    read_fragment(columns, format, own.right, 1, lane);
   }
   multiply(format, 8, true, sums);
 }
@@ -117,11 +120,11 @@ void run_ldmatrix(void* const* lanes) {
 
 struct Wgmma {
   void* sums;
-  unsigned long long left, right;
+  unsigned long long left, right;  // The left one is 0 for an operand in registers.
   bool accumulates;
   WgmmaShape shape;
-  unsigned group, since;
   const void* place;
+  unsigned fragment[4], group, since;
 };
 
 struct Queue {
@@ -155,7 +158,7 @@ int first_row() { return running.thread / kWarp % 4 * kRows; }
 void check_operands(const Wgmma& wgmma) {
   const WgmmaShape& shape = wgmma.shape;
   const auto check = [&](unsigned address, int, int) { checker::read_in_background(address, wgmma.since, wgmma.place); };
-  each_chunk(wgmma.left, shape.left, shape.left_transposed, first_row(), kRows, check);
+  if (wgmma.left) each_chunk(wgmma.left, shape.left, shape.left_transposed, first_row(), kRows, check);
   each_chunk(wgmma.right, shape.right, shape.right_transposed, 0, shape.columns, check);
 }
 
@@ -181,15 +184,27 @@ void run_wgmmas(void* const* lanes) {
         fail(wgmma.place, nullptr, "divergent wgmma: the lanes of a warp give it different operands");
       }
       sums[lane] = own[done].sums;
+      if (!wgmma.left) read_fragment(rows, shape.left, own[done].fragment, 2, lane);
     }
     if (running.launch.checked) check_operands(wgmma);
-    read_operand(rows, wgmma.left, shape.left, shape.left_transposed, first_row(), kRows);
+    if (wgmma.left) read_operand(rows, wgmma.left, shape.left, shape.left_transposed, first_row(), kRows);
     read_operand(columns, wgmma.right, shape.right, shape.right_transposed, 0, shape.columns);
     multiply(shape.left, shape.columns, wgmma.accumulates, sums);
   }
   for (unsigned lane = 0; lane < kWarp; ++lane) {
     queue(lane).started.erase(queue(lane).started.begin(), queue(lane).started.begin() + done);
   }
+}
+
+void enqueue(Wgmma wgmma) {
+  Queue& queue = queues[running.thread];
+  if (!queue.is_fenced) fail(wgmma.place, nullptr, "missing fence: a wgmma starts before any wgmma_fence()");
+  if ((wgmma.left && wgmma.left >> 62 != 1) || wgmma.right >> 62 != 1) fail(wgmma.place, nullptr, "the emulator has only the 128-byte swizzle");
+  wgmma.group = queue.committed;
+  wgmma.since = running.launch.checked ? checker::tick() : 0;
+  queue.started.push_back(wgmma);
+  // A GPU may read the operands at any time from now until the wait.
+  if (running.launch.checked && running.thread % kWarp == kWarp - 1) check_operands(wgmma);
 }
 
 }  // namespace
@@ -218,12 +233,11 @@ void builtins::wgmma_fence() { is_used = queues[running.thread].is_fenced = true
 void builtins::wgmma_commit() { ++queues[running.thread].committed; }
 
 void start_wgmma(void* sums, unsigned long long left, unsigned long long right, bool accumulates, WgmmaShape shape) {
-  Queue& queue = queues[running.thread];
-  if (!queue.is_fenced) fail(CALLER, nullptr, "missing fence: a wgmma starts before any wgmma_fence()");
-  if (left >> 62 != 1 || right >> 62 != 1) fail(CALLER, nullptr, "the emulator has only the 128-byte swizzle");
-  queue.started.push_back({sums, left, right, accumulates, shape, queue.committed, running.launch.checked ? checker::tick() : 0, CALLER});
-  // A GPU may read the operands at any time from now until the wait.
-  if (running.launch.checked && running.thread % kWarp == kWarp - 1) check_operands(queue.started.back());
+  enqueue({sums, left, right, accumulates, shape, CALLER, {}, 0, 0});
+}
+
+void start_wgmma(void* sums, const unsigned* left, unsigned long long right, bool accumulates, WgmmaShape shape) {
+  enqueue({sums, 0, right, accumulates, shape, CALLER, {left[0], left[1], left[2], left[3]}, 0, 0});
 }
 
 void wait_for_wgmmas(int pending) {

@@ -1,0 +1,159 @@
+"""The `chains` pass: puts a product in one kernel with the products that read its result."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from fusetrace.ir.builder import Builder
+from fusetrace.ir.dtypes import F32
+from fusetrace.ir.index import Var
+from fusetrace.ir.nodes import Call, Contract, Graph, Reduce, loop_extents
+from fusetrace.ir.target import Target
+from fusetrace.passes.chains import rules
+from fusetrace.passes.chains.cancelling import cancel_sums
+from fusetrace.passes.chains.kernels import Kernels
+from fusetrace.passes.chains.lifting import Lifted, lift
+from fusetrace.passes.chains.regions import DEPTHS, Finder, NeedsCut, Obstacle, Region, depth_of, format_of, obstacle_at
+from fusetrace.passes.chains.values import Values
+from fusetrace.passes.matmul.cost import library_time
+from fusetrace.passes.segment.limits import LEAST_CHAINED_MULTIPLY_ADDS, LEAST_MULTIPLY_ADDS
+from fusetrace.passes.simplify.rewriting import with_replacements
+
+RULES: tuple[Callable[[Values, Sequence[int]], list[int]], ...] = (
+    rules.normalise,
+    cancel_sums,
+    rules.sum_rows_first,
+    rules.shift_by_running_maxima,
+    rules.move_factors_out,
+    rules.swap_sums,
+    rules.choose_instructions,
+)
+_SHORTEST_SIDE = 16
+
+
+def form_chains(graph: Graph, target: Target) -> Graph:
+    """Afterwards each region that can be one is a few `Chain`s. The first product of any other says why it is not."""
+    if sum(isinstance(node, Contract) for node in graph.nodes) < 2:
+        return graph
+    finder, obstacles = Finder(graph), {}
+    found: list[tuple[Region, Lifted]] = []
+    taken: set[int] = set()
+    for root in roots(finder):
+        try:
+            if root not in taken:
+                found.append(lifted_region(finder, root, taken))
+                taken.update(found[-1][0].sources, found[-1][0].sinks)
+        except Obstacle as obstacle:
+            obstacles[root] = str(obstacle)
+
+    builder, depths, replacements = _builder_of(graph), _depths(graph, [region for region, _ in found]), {}
+    for region, lifted in found:
+        try:
+            replacements |= _add_kernels(builder, graph, region, lifted, depths, target)
+        except Obstacle as obstacle:
+            obstacles[region.root] = str(obstacle)
+    nodes = [
+        node.changed(unchained=obstacles[each]) if each in obstacles else node
+        for each, node in enumerate(builder.nodes)
+    ]
+    if not replacements:
+        return replace(graph, nodes=tuple(nodes[: len(graph.nodes)]))
+    return with_replacements(Graph(tuple(nodes), graph.outputs), replacements)
+
+
+def roots(finder: Finder) -> list[int]:
+    """The products whose results might stay on chip, the largest first."""
+    graph, found = finder.graph, []
+    for node_id, node in enumerate(graph.nodes):
+        if isinstance(node, Contract) and node.matmul != "xla" and node.dtype.is_float and node.size:
+            depth, longest = depth_of(graph, node), max(node.shape, default=1)
+            least = LEAST_MULTIPLY_ADDS if format_of(graph, node) in (F32, None) else LEAST_CHAINED_MULTIPLY_ADDS
+            is_large = node.matmul == "fusetrace" or node.size * depth >= least
+            is_shallow = DEPTHS[0] <= depth <= max(DEPTHS[-1], min(2 * DEPTHS[-1], longest // 2))
+            if is_large and is_shallow and longest >= _SHORTEST_SIDE and finder.leads_to_a_product(node_id):
+                found.append(node_id)
+    return sorted(found, key=lambda each: -graph[each].size)
+
+
+def lifted_region(finder: Finder, root: int, taken: set[int]) -> tuple[Region, Lifted]:
+    node = finder.graph[root]
+    assert isinstance(node, Contract)
+    if format_of(finder.graph, node) is None:
+        raise obstacle_at(node, "is not one that tensor cores take at the precision that it asks for")
+    if (depth := depth_of(finder.graph, node)) not in DEPTHS:
+        raise obstacle_at(node, f"sums {depth} terms, and a block can keep {DEPTHS[-1]} for each row")
+    extents = [[extent] * (extent > 1) for extent in node.shape]
+    while True:
+        numbers = iter(range(sum(map(len, extents))))
+        digits = [[Var(f"a{next(numbers)}", extent) for extent in own] for own in extents]
+        try:
+            region = finder.region(root, digits, taken)
+            _require_a_second_product(finder.graph, region)
+            return region, lift(finder, region)
+        except NeedsCut as cut:
+            axis, divisor = cut.args
+            pieces = {axis: (axis.extent // divisor, divisor)}
+            extents = [[piece for each in own for piece in pieces.get(each, (each.extent,))] for own in digits]
+
+
+def _require_a_second_product(graph: Graph, region: Region) -> None:
+    has_product = any(isinstance(graph[each], Contract) for each in region.sinks)
+    if len(region.stored) > has_product:
+        raise Obstacle(next(iter(region.stored.values())))
+    if not has_product:
+        raise obstacle_at(graph[region.root], "leads to no product that it could be chained with")
+
+
+def _builder_of(graph: Graph) -> Builder:
+    builder = Builder()
+    builder.nodes += graph.nodes
+    return builder
+
+
+def _depths(graph: Graph, regions: Sequence[Region]) -> list[int]:
+    """For each node, the longest series of sinks behind it. Sinks of one depth can share a kernel without a cycle."""
+    sinks = {each for region in regions for each in (*region.sinks, *region.stored)}
+    depths: list[int] = []
+    for node_id, node in enumerate(graph.nodes):
+        if isinstance(node, Call) and node.effectful:  # No kernel may draw it ahead of another.
+            depths.append(max(depths, default=0) + 1)
+        else:
+            depths.append(max((depths[each] for each in node.operands), default=0) + (node_id in sinks))
+    return depths
+
+
+def _add_kernels(
+    builder: Builder, graph: Graph, region: Region, lifted: Lifted, depths: Sequence[int], target: Target
+) -> dict[int, int]:
+    results = [each.value for each in lifted.exports]
+    for rule in RULES:
+        results = rule(lifted.values, results)
+    lifted.exports = [replace(each, value=value) for each, value in zip(lifted.exports, results, strict=True)]
+    root = graph[region.root]
+    assert isinstance(root, Contract)
+    kernels = Kernels(builder, lifted, depths, root, target)
+    replacements = kernels.add_all(tuple(region.stored.values()))
+    apart = _time_apart(graph, region, target)
+    if root.matmul == "auto" and kernels.microseconds >= apart:
+        raise obstacle_at(
+            root, f"would take about {kernels.microseconds:.0f} us in a chain, and takes {apart:.0f} without"
+        )
+    return replacements
+
+
+def _time_apart(graph: Graph, region: Region, target: Target) -> float:
+    """In microseconds: each product at a library's speed, and a pass over the square for each other kind of sum."""
+    time = 0.0
+    for node in map(graph.__getitem__, (*region.sources, *region.sinks)):
+        if isinstance(node, Contract):
+            operands, dtype = [graph[each] for each in node.operands], format_of(graph, node) or F32
+            nbytes = sum(each.nbytes for each in (node, *operands))
+            time += (
+                library_time(math.prod(loop_extents(node, operands)), dtype.bits, nbytes, target)
+                + target.costs.launch_us
+            )
+    passes = len(region.sources) * any(
+        isinstance(graph[each], Reduce) and graph[each].size < graph[region.root].size // _SHORTEST_SIDE
+        for each in region.sinks
+    )
+    return time + passes * (2 * graph[region.root].nbytes / target.bytes_per_us + target.costs.matmul.combine_us)

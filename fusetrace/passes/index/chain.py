@@ -1,0 +1,63 @@
+"""The addresses of a chain's tiles: which boxes of which arrays fill each."""
+
+import math
+
+from fusetrace.ir.addressed import AddressedChain, BoxCopy, Operand
+from fusetrace.ir.chain import ChainSection
+from fusetrace.ir.dtypes import U8
+from fusetrace.ir.index import ZERO, Index, constant, of, round_up
+from fusetrace.ir.schedule import Scheduled
+from fusetrace.ir.section import Buffer, Load
+from fusetrace.ir.target import Target
+from fusetrace.ir.tensor_cores import TensorMap
+from fusetrace.passes.chains.cost import geometry_of
+from fusetrace.passes.chains.geometry import Geometry
+from fusetrace.passes.chains.parts import Fetched
+
+_VECTOR_BYTES = 16
+
+
+def index_chain(scheduled: Scheduled, target: Target) -> AddressedChain:
+    assert isinstance(scheduled.section, ChainSection)
+    geometry = geometry_of(scheduled.section, target)
+    return AddressedChain(scheduled, tuple(_operand(geometry, each) for each in geometry.parts.fetched.values()))
+
+
+def _operand(geometry: Geometry, fetched: Fetched) -> Operand:
+    """The coordinates are in terms of the section's axes, of which the rows and the columns stand for a tile's first."""
+    section, tile, (inner, outer) = geometry.section, geometry.tile_of(fetched), (fetched.inner, fetched.outer)
+    load = section.values[fetched.load]
+    assert isinstance(load, Load)
+    # The copy engine rounds float32s to tf32. What no product reads is therefore fetched as bytes.
+    is_operand = any(
+        fetched.load in (each.left, each.right) for each in (*geometry.parts.sources, *geometry.parts.sinks)
+    )
+    dtype = load.dtype if is_operand else U8
+    scale, vector = load.dtype.bits // dtype.bits, 8 * _VECTOR_BYTES // load.dtype.bits
+
+    # All other axes share one dimension, whose stride divides all of theirs.
+    rest = Index(fetched.index.substitute({inner: ZERO, outer: ZERO}).terms)
+    stride = math.gcd(*(factor for _, factor in rest.terms)) or vector
+    tensor_map = TensorMap(
+        section.inputs.index(load.buffer),
+        dtype,
+        offset=fetched.index.constant * scale,
+        extents=(
+            round_up(inner.extent, 8 if fetched.index != load.index else 1) * scale,
+            outer.extent,
+            rest.high // stride + 1,
+        ),
+        strides=(1, (fetched.index.stride(outer) or vector) * scale, stride * scale),
+        box=(tile.row_length * scale, tile.lines),
+    )
+    first_inner, first_outer = (of(axis) if axis in section.square_axes else ZERO for axis in (inner, outer))
+    boxes = (
+        BoxCopy(
+            fetched.load,
+            tensor_map,
+            ((first_inner + start) * scale, first_outer, rest // stride),
+            tile.address(ZERO, constant(start)),
+        )
+        for start in range(0, tile.depth, tile.row_length)
+    )
+    return Operand(Buffer(f"tile{fetched.load}", load.dtype, tile.lines * tile.depth, is_tile=True), tile, tuple(boxes))
