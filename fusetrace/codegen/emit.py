@@ -12,7 +12,7 @@ from fusetrace.codegen.routine import define_routine, uses_atomic_add
 from fusetrace.codegen.scalar import prelude_files
 from fusetrace.codegen.tensor_cores import define_wgmma, wgmma_name
 from fusetrace.ir.dtypes import DType
-from fusetrace.ir.kernel.ops import AccumulateOp, DotOp, KernelOp, MapOp, PairOp, StoreOp, walk
+from fusetrace.ir.kernel.ops import AccumulateOp, DotOp, KernelOp, MapOp, PairOp, StoreOp, TeamOp, walk
 from fusetrace.ir.kernel.routine import Routine
 from fusetrace.ir.nodes import Graph, Map, Reducer, Scatter
 from fusetrace.ir.ops import OPS
@@ -29,6 +29,8 @@ _PRELUDE: Mapping[str, str] = MappingProxyType(
     }
 )
 _NAMED_OPS = 3
+_KINDS = {"multiplier": "matmul", "consumer": "chain"}
+"""Of kernels on tensor cores, by the team that multiplies."""
 _LARGEST_SMALL_BLOCK = 256
 _USUAL_LIMIT = 128
 """ptxas keeps to this many registers where it can, and does so with fewer spills than when it is told to."""
@@ -135,8 +137,8 @@ def _name(every_op: Sequence[KernelOp]) -> str:
     folds = [f"{'reduce' if reducer.op else 'fold'}_{reducer.name}" for reducer in reducers]
     maps = sorted((op.op for op in every_op if isinstance(op, MapOp)), key=lambda op: (-OPS[op].cost, op == "convert"))
     scatters = ["scatter" for op in every_op if isinstance(op, StoreOp) and (op.positions or op.combiner)]
-    dots = [op for op in every_op if isinstance(op, DotOp)]
-    products = ["chain" if any(dot.operands[1].tile is None for dot in dots) else "matmul"] if dots else []
+    products = [_KINDS[op.name] for op in every_op if isinstance(op, TeamOp) and op.name in _KINDS]
+    scatters = [] if "chain" in products else scatters  # A chain's positions only say which tile it is at.
     words = list(dict.fromkeys([*products, *scatters, *folds, *maps]))[:_NAMED_OPS] or ["copy"]
     return "fusetrace_" + re.sub(r"\W", "", "_".join(words), flags=re.ASCII)
 

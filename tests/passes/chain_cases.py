@@ -116,8 +116,8 @@ random_mask = np.random.default_rng(2).random((1, 1, 1, 144, 208)) < np.linspace
 
 CASES = {
     "causal": Case(jax_causal, qkv(queries=400)),
-    "causal_float16": Case(jax_causal, qkv(), f16),
-    "causal_float32": Case(jax_causal, qkv(queries=150), f32),
+    "causal_float16": Case(causal(-1e30), qkv(), f16),
+    "causal_float32": Case(causal(-1e30), qkv(queries=150), f32),
     "grouped": Case(causal(-jnp.inf), qkv(heads=4, shared=2, depth=128)),
     "unmasked": Case(attention(), qkv(2, 197)),
     "cross_with_other_widths": Case(attention(), qkv(1, 70, 300, depth=40, width=80)),

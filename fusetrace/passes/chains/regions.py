@@ -152,7 +152,9 @@ class Finder:
     def _is_sink(self, user: Node, node_id: int) -> bool:
         if isinstance(user, View | Gather):
             return user.operands.count(node_id) == 1 and picked_axis(user, self.graph[node_id]) is not None
-        return isinstance(user, Contract) or (isinstance(user, Reduce) and user.reducer.op in _MONOIDS)
+        if isinstance(user, Contract):
+            return depth_of(self.graph, user) > 1
+        return isinstance(user, Reduce) and user.reducer.op in _MONOIDS
 
 
 def picked_axis(node: View | Gather, operand: Node) -> int | None:
