@@ -15,8 +15,9 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.calls import measure_runtime
-from benchmarks.cost_model import measure_candidates, measure_tiles
+from benchmarks.cost_model import measure_candidates, measure_chains, measure_tiles
 from benchmarks.cost_model.fit import fit_report
+from benchmarks.cost_model.fit_chains import fit_chains_report
 from benchmarks.cost_model.fit_tiles import fit_tiles_report
 from benchmarks.cost_model.regret import recosted, regret_report
 from benchmarks.harness.supervisor import Settings, supervise
@@ -41,7 +42,9 @@ SUITES = {
     "runtime": (measure_runtime.measure, measure_runtime.PARTS, "warm and first calls, new sizes, and memory"),
     "candidates": (measure_candidates.measure, WORKLOADS | SWEEP, "many schedules of each workload or point"),
     "tiles": (measure_tiles.measure, MATMULS, "many schedules of each matrix product"),
+    "chains": (measure_chains.measure, measure_chains.NAMES, "many tiles for the kernels of attention"),
 }
+_OTHER_FITS = {"tiles": fit_tiles_report, "chains": fit_chains_report}
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -74,7 +77,7 @@ def make_parser() -> argparse.ArgumentParser:
             add(
                 "--fixed-sizes", action="store_true", help="time kernels that have the leading extent in their text too"
             )
-        if suite in ("candidates", "tiles"):
+        if suite in ("candidates", "tiles", "chains"):
             command.set_defaults(repeats=3)
             add("--per-kind", type=positive, help="candidates of each kind of schedule, beside the leading ones")
         if suite == "programs":
@@ -122,8 +125,8 @@ def main(argv: Sequence[str]) -> int:
     options = parser.parse_args(argv)
     if options.suite in ("regret", "fit"):
         results = load(options.file, parser)
-        if (options.suite, results["suite"]) == ("fit", "tiles"):
-            print("\n\n".join(fit_tiles_report(results)))
+        if options.suite == "fit" and results["suite"] in _OTHER_FITS:
+            print("\n\n".join(_OTHER_FITS[results["suite"]](results)))
             return 0
         if results["suite"] != "candidates":
             parser.error(f"this needs the results of `candidates`, and {options.file} holds the {results['suite']}")

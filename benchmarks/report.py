@@ -40,6 +40,7 @@ def report(results: Row, *, kernels: bool = False) -> str:
         "candidates": _candidates,
         "matmuls": _matmuls,
         "tiles": _tiles,
+        "chains": _chains,
     }
     body = suites[results["suite"]](results)
     details = _kernel_times(results) if kernels else []
@@ -185,6 +186,17 @@ def _tiles(results: Row) -> list[str]:
         times = (figure(row, "xla"), chosen["estimate_us"], chosen["us"], best)
         lines.append([row["name"], str(len(row["candidates"])), *(number(each, 1) for each in times)])
     return [table(["Product", "Candidates", "jax.jit µs", "Estimate", "Chosen", "Best"], lines)]
+
+
+def _chains(results: Row) -> list[str]:
+    lines = []
+    for row in (row for row in results["rows"] if "candidates" in row):
+        for place, same in enumerate(zip(*(each["chains"] for each in row["candidates"]), strict=False)):
+            best = min(same, key=lambda each: each["us"])
+            tiles = (" x ".join(map(str, each["tile"])) for each in (same[0], best))
+            times = (number(each, 1) for each in (same[0]["estimate_us"], same[0]["us"], best["us"]))
+            lines.append([f"{row['name']}, chain {place}", *times, *tiles])
+    return [table(["Kernel", "Estimate µs", "Chosen", "Best", "Chosen tile and parts", "Best"], lines)]
 
 
 def _models(results: Row) -> list[str]:

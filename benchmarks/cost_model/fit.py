@@ -6,16 +6,15 @@ candidates, so each is also held near its present value. Half of the segments ar
 
 import functools
 import math
-import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
 
 import numpy as np
 from scipy.optimize import least_squares
 
+from benchmarks.cost_model.judging import judged_fit
 from benchmarks.cost_model.open_segments import OpenSegment, open_segments
 from benchmarks.cost_model.regret import measured_target
-from benchmarks.harness.markdown import number, table
 from benchmarks.harness.supervisor import Row
 from benchmarks.kernels.measure_kernels import CASES
 from fusetrace.ir.costs import Costs
@@ -28,7 +27,9 @@ from fusetrace.passes.schedule.search import keep_of
 from fusetrace.tuning.records import schedule_from
 
 _NAMES = [
-    each.name for each in fields(Costs) if each.name not in ("launch_us", "l2_hopeless", "clustered_sms", "matmul")
+    each.name
+    for each in fields(Costs)
+    if each.name not in ("launch_us", "l2_hopeless", "clustered_sms", "matmul", "chain")
 ]
 """The others cannot be told from single kernels' times, or move the estimates only in steps."""
 _ABSOLUTE_WEIGHT = 0.3
@@ -47,12 +48,11 @@ class Sample:
     candidates: list[tuple[CostFeatures, Schedule, Keep | None]]
     us: np.ndarray
 
-    def log_errors(self, target: Target) -> np.ndarray:
-        estimates = [estimate(*candidate, target).microseconds for candidate in self.candidates]
-        return np.log(np.array(estimates) / self.us)
+    def estimates(self, target: Target) -> np.ndarray:
+        return np.array([estimate(*candidate, target).microseconds for candidate in self.candidates])
 
-    def regret(self, target: Target) -> float:
-        return self.us[np.argmin(self.log_errors(target) + np.log(self.us))] / self.us.min()
+    def log_errors(self, target: Target) -> np.ndarray:
+        return np.log(self.estimates(target) / self.us)
 
 
 def samples(results: Row, target: Target) -> list[Sample]:
@@ -95,27 +95,6 @@ def fit_report(results: Row) -> list[str]:
     measured = samples(results, present)
     if len(measured) < 2:
         return ["A fit needs the candidates of at least two segments that the compiler still makes."]
-    held_out, half, whole = measured[1::2], fitted(measured[::2], present), fitted(measured, present)
-
-    def line(name: str, judged: Sequence[Sample], target: Target) -> list[str]:
-        errors = np.concatenate([sample.log_errors(target) for sample in judged])
-        regret = statistics.geometric_mean(sample.regret(target) for sample in judged)
-        return [
-            name,
-            str(len(judged)),
-            str(len(errors)),
-            number(math.exp(np.median(np.abs(errors))), 3),
-            number(regret, 3),
-        ]
-
-    lines = [
-        line("Today's", measured, present),
-        line("Fitted to all", measured, whole),
-        line("Today's, on one half", held_out, present),
-        line("Fitted to the other half", held_out, half),
-    ]
+    errors, whole = judged_fit("Segments", measured, present, fitted)
     constants = "".join(f"    {name}={getattr(whole.costs, name):.3g},\n" for name in _NAMES)
-    return [
-        table(["Constants", "Segments", "Candidates", "Median error", "Mean regret"], lines),
-        f"Costs(\n{constants})",
-    ]
+    return [errors, f"Costs(\n{constants})"]

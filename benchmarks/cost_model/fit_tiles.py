@@ -1,15 +1,13 @@
 """Fits the constants of the cost model for matrix products to measured tiles. This needs no GPU."""
 
-import math
-import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
 
 import numpy as np
 from scipy.optimize import least_squares
 
+from benchmarks.cost_model.judging import judged_fit
 from benchmarks.cost_model.measure_tiles import product_slot
-from benchmarks.harness.markdown import number, table
 from benchmarks.harness.supervisor import Row
 from fusetrace.ir.costs import MatmulCosts
 from fusetrace.ir.target import Target
@@ -75,29 +73,6 @@ def fit_tiles_report(results: Row) -> list[str]:
     if len(measured := samples(results)) < 2:
         return ["A fit needs the candidates of at least two products that the compiler still makes."]
     present = replace(measured[0].candidates[0][0].target, costs=Target().costs)
-    half, whole = fitted(measured[::2], present), fitted(measured, present)
-
-    def line(name: str, judged: Sequence[Sample], target: Target) -> list[str]:
-        errors = np.concatenate([np.log(sample.estimates(target) / sample.us) for sample in judged])
-        regret = statistics.geometric_mean(
-            each.us[np.argmin(each.estimates(target))] / each.us.min() for each in judged
-        )
-        return [
-            name,
-            str(len(judged)),
-            str(len(errors)),
-            number(math.exp(np.median(np.abs(errors))), 3),
-            number(regret, 3),
-        ]
-
-    lines = [
-        line("Today's", measured, present),
-        line("Fitted to all", measured, whole),
-        line("Today's, on one half", measured[1::2], present),
-        line("Fitted to the other half", measured[1::2], half),
-    ]
+    errors, whole = judged_fit("Products", measured, present, fitted)
     constants = "".join(f"    {name}={getattr(whole.costs.matmul, name):.3g},\n" for name in _NAMES)
-    return [
-        table(["Constants", "Products", "Candidates", "Median error", "Mean regret"], lines),
-        f"MatmulCosts(\n{constants})",
-    ]
+    return [errors, f"MatmulCosts(\n{constants})"]

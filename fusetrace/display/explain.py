@@ -9,6 +9,7 @@ from typing import Any
 from fusetrace.display.widths import why_narrow
 from fusetrace.ir.addressed import Addressed, AddressedChain, AddressedMatmul
 from fusetrace.ir.analyses import VECTOR_BITS, ByteRange, byte_range, joint_footprint
+from fusetrace.ir.chain import Chain
 from fusetrace.ir.nodes import (
     Call,
     Contract,
@@ -25,7 +26,7 @@ from fusetrace.ir.nodes import (
 from fusetrace.ir.plan import Kernel, Launch, Plan
 from fusetrace.ir.program import Bundle, Evaluate, Program, Segment, in_launch_order
 from fusetrace.ir.schedule import Scheduled, folded_by
-from fusetrace.ir.section import Buffer, Load, ReduceValue, Store
+from fusetrace.ir.section import Buffer, DotValue, Load, ReduceValue, Store
 from fusetrace.ir.words import counted, listed, size
 from fusetrace.passes.schedule.keep import row_values
 
@@ -51,13 +52,26 @@ def _reads_rows_again(scheduled: Scheduled) -> bool:
 def _widths(addressed: Addressed | AddressedMatmul | AddressedChain) -> dict[int, int]:
     """For each access, the elements that one instruction moves."""
     if isinstance(addressed, AddressedChain):
-        return {each.boxes[0].value: each.tile.lines * each.tile.row_length for each in addressed.operands}
+        return {}
     if isinstance(addressed, AddressedMatmul):
         boxes = {box.value: math.prod(box.tensor_map.box) for operand in addressed.operands for box in operand.boxes}
         return {value_id: width for team in addressed.teams for value_id, width in _widths(team).items()} | boxes
     staged = zip(sorted(set(addressed.scheduled.schedule.staged)), addressed.copies, strict=True)
     widths = {value_id: vector.width for vector in addressed.vectors for value_id, _ in vector.members}
     return widths | {value_id: tile.outside.width for value_id, tile in staged}
+
+
+def _about_a_chain(chain: Chain) -> Iterator[str]:
+    section = chain.section
+    products, square = len(section.of_kind(DotValue)), " x ".join(str(axis.extent) for axis in section.square_axes)
+    if section.summed:
+        yield f"chains {counted(products, 'matrix product')} on tensor cores, and keeps their {square} elements on chip"
+    else:
+        yield f"stores the {square} elements of a chain: {'; '.join(chain.notes)}"
+    if section.masks:
+        yield "skips the tiles that are wholly masked"
+    if section.parts > 1:
+        yield f"leaves its sums in {section.parts} parts, so that they fill the GPU"
 
 
 class _Explainer:
@@ -71,6 +85,9 @@ class _Explainer:
         for number, launch in enumerate(self.launches):
             for node in launch.inputs:
                 self.readers[node].append(number)
+        products = (node for node in getattr(stages.get("chains"), "nodes", ()) if isinstance(node, Contract))
+        self.unchained = dict.fromkeys((node.source, node.unchained) for node in products if node.unchained)
+        self.chained = {each for each in self.makers if isinstance(self.graph[each], Result)}
         self.schedule_numbers: dict[tuple[tuple[int, ...], ...], int] = {}
         for number, segment in enumerate(stages["schedule"].segments()):
             self.schedule_numbers.setdefault((segment.inputs, segment.outputs), number)
@@ -78,6 +95,7 @@ class _Explainer:
     def lines(self) -> Iterator[str]:
         yield self._summary()
         yield from (line for number in range(len(self.launches)) for line in self._copies(number))
+        yield from (f"The product{_at(source)} is not chained with the next: {why}" for source, why in self.unchained)
         number = 0
         for step, planned in zip(self.program.steps, self.plan.steps, strict=True):
             if isinstance(step, Bundle) and isinstance(planned, Launch):
@@ -134,7 +152,7 @@ class _Explainer:
             )
         elif isinstance(node, Call) and node.role == "fallback":
             yield f"XLA runs {node.primitive}{_at(node.source)} as a fallback: {node.reason}"
-        elif step.delegated:
+        elif step.delegated and not any(each in self.chained for each in node.operands):
             yield f"XLA folds {', '.join(step.delegated)}{_at(node.source)} into a library call"
 
     def _kernel(self, number: int, kernel: Kernel, bundle: Bundle[Addressed]) -> Iterator[str]:
@@ -163,8 +181,10 @@ class _Explainer:
         for node in map(self.graph.__getitem__, upstream(self.graph.nodes, segment.outputs, segment.inputs)):
             if isinstance(node, Contract):
                 yield f"runs the matrix product{_at(node.source)} on tensor cores: {node.reason}"
+            elif isinstance(node, Chain):
+                yield from _about_a_chain(node)
         yield from self._accesses(segment)
-        if _reads_rows_again(segment.work.scheduled):
+        if not isinstance(segment.work, AddressedChain) and _reads_rows_again(segment.work.scheduled):
             yield "reads its rows again after a reduction, as they do not stay on chip; the bytes above count them once"
         yield f"schedule {self.schedule_numbers[segment.inputs, segment.outputs]}:"
         yield indent(str(segment.work.scheduled), "  ")
@@ -185,9 +205,10 @@ class _Explainer:
             is_store, nbytes = isinstance(access, Store), width * access.dtype.bits / 8
             text = (
                 f"{'writes' if is_store else 'reads'} {self._name(nodes[access.buffer], is_store)} "
-                f"({access.buffer.name}: {array_type(node)}), "
-                f"{nbytes:g} byte{'s' * (nbytes != 1)} at a time"
+                f"({access.buffer.name}: {array_type(node)})"
             )
+            if not isinstance(addressed, AddressedChain):
+                text += f", {nbytes:g} byte{'s' * (nbytes != 1)} at a time"
             if width * access.dtype.bits < VECTOR_BITS and not scheduled.schedule.tiles:
                 text += f": {why_narrow(scheduled, pattern, width)}"
             lines.setdefault((access.buffer, width), text)
@@ -204,7 +225,7 @@ class _Explainer:
         if isinstance(node, Input):
             has_name = node.position < len(self.input_names) and self.input_names[node.position]
             return f"`{self.input_names[node.position]}`" if has_name else f"input {node.position}"
-        if isinstance(node, Result) and isinstance(call := self.graph[node.operands[0]], Call):
+        if isinstance(node, Result) and isinstance(call := self.graph[node.operands[0]], Call) and not is_written:
             return f"the result of {call.primitive}{_at(call.source)}"
         return f"{'partial results' if isinstance(node, Partial) else 'the value'}{_at(node.source)}"
 

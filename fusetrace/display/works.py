@@ -9,8 +9,9 @@ from fusetrace.display.graphs import graph_view
 from fusetrace.display.markup import Html, join, tag
 from fusetrace.display.sections import broadcast_view, contiguity_view, domain_view
 from fusetrace.display.threads import scheduled_view
-from fusetrace.ir.addressed import Addressed, AddressedMatmul
+from fusetrace.ir.addressed import Addressed, AddressedChain, AddressedMatmul
 from fusetrace.ir.analyses import Broadcast, Contiguity
+from fusetrace.ir.chain import ChainSection
 from fusetrace.ir.kernel.routine import Routine
 from fusetrace.ir.nodes import Graph, Shape
 from fusetrace.ir.plan import Kernel
@@ -19,11 +20,11 @@ from fusetrace.ir.schedule import Scheduled
 from fusetrace.ir.section import Buffer, Section
 from fusetrace.ir.words import counted, size
 
-WORKS = (Graph, Section, Broadcast, Contiguity, Scheduled, Addressed, AddressedMatmul, Routine)
+WORKS = (Graph, Section, Broadcast, Contiguity, Scheduled, Addressed, AddressedMatmul, AddressedChain, Routine)
 
 
 def work_view(work: object, shapes: Mapping[Buffer, Shape], colour: str = "t0") -> Html:
-    """What a pass of the user's own has made is shown as text."""
+    """A chain's schedule and tiles are shown as text, as is what a pass of the user's own has made."""
     match work:
         case Graph():
             return graph_view(work, colour)
@@ -33,7 +34,7 @@ def work_view(work: object, shapes: Mapping[Buffer, Shape], colour: str = "t0") 
             return broadcast_view(work)
         case Contiguity():
             return contiguity_view(work)
-        case Scheduled():
+        case Scheduled() if not isinstance(work.section, ChainSection):
             return scheduled_view(work)
         case Addressed():
             return index_view(work)

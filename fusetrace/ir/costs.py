@@ -63,9 +63,13 @@ class MatmulCosts:
 class ChainCosts:
     """Those of chains of products. The shares are as for single products."""
 
+    smoothness: float = 3.0
+    start_us: float = 3.0
+    bandwidth: float = 0.95
+    lone_sm_speedup: float = 1.5
     wgmma_share: float = 0.85
     mma_sync_share: float = 0.5
-    step_cycles: float = 200.0
+    step_cycles: float = 400.0
     """The waits and the shuffles of a step, during which a warpgroup does nothing else."""
     drag: float = 0.3
     """The share of the work that could overlap the busiest unit's, and does not."""

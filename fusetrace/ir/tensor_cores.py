@@ -37,11 +37,7 @@ def operand_formats(left: DType, right: DType, result: DType, precision: Any) ->
         return None
     if not result.is_float or 64 in (left.bits, right.bits, result.bits):
         return None
-    levels = [
-        getattr(each, "name", "")
-        for each in (precision if type(precision) is tuple else [precision])
-        if each is not None
-    ]
+    levels = _names(precision)
     if levels and levels[0] not in _LEVELS:
         named = _BY_ALGORITHM.get(levels[0])
         return (named, named) if named else None
@@ -53,6 +49,15 @@ def operand_formats(left: DType, right: DType, result: DType, precision: Any) ->
     if all(each in (F16, I8, U8, I4, U4, *HARDWARE_FP8) for each in (left, right)):
         return F16, F16
     return (F32, F32) if left.is_float and right.is_float and "HIGHEST" not in levels else None
+
+
+def is_default(precision: Any) -> bool:
+    return set(_names(precision)) <= {_LEVELS[0]}
+
+
+def _names(precision: Any) -> list[str]:
+    levels = precision if type(precision) is tuple else [precision]
+    return [getattr(each, "name", "") for each in levels if each is not None]
 
 
 def interleaved(term: Index) -> Index:

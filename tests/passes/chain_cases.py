@@ -8,7 +8,6 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 bf16, f16, f32 = jnp.bfloat16, jnp.float16, jnp.float32
 
@@ -25,7 +24,10 @@ class Case(NamedTuple):
     def arguments(self):
         rng = np.random.default_rng(0)
         scales = (self.scale, *[1.0] * len(self.shapes))
-        return [jnp.asarray(scale * rng.normal(size=shape), self.dtype) for shape, scale in zip(self.shapes, scales, strict=False)]
+        return [
+            jnp.asarray(scale * rng.normal(size=shape), self.dtype)
+            for shape, scale in zip(self.shapes, scales, strict=False)
+        ]
 
     def forward(self, others, *floats):
         return self.fn(*floats, *others)

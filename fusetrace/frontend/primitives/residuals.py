@@ -2,12 +2,16 @@
 
 Left alone, JAX saves nearly every intermediate, and each is a store that a fused kernel would not have needed.
 We save the results of library calls and reductions, and recompute the elementwise work between them, whatever
-it costs: a residual holds its memory until the backward pass, which limits the size of a model.
+it costs: a residual holds its memory until the backward pass, which limits the size of a model. The square of a chain of
+products is computed again too, with its reductions, so that the backward pass's kernels can keep it on chip.
 """
 
 import functools
 import itertools
+import math
 import weakref
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -17,6 +21,9 @@ from jax.extend import core
 from fusetrace import compat
 from fusetrace.compat import Jaxpr
 from fusetrace.frontend.primitives.jaxprs import INLINED, last_uses, piece_of
+from fusetrace.ir.dtypes import F32, dtype_of
+from fusetrace.ir.tensor_cores import operand_formats
+from fusetrace.passes.chains.regions import DEPTHS, least_multiply_adds
 from fusetrace.tracer.opaque import FREE, LIBRARY
 from fusetrace.tracer.rules import ARRAY_RULES, FAMILIES, TRANSPARENT_RULES
 
@@ -25,6 +32,7 @@ _CHEAP = frozenset().union(
     TRANSPARENT_RULES,
     ("gather", "dynamic_slice"),
 )
+_EXTREMES = ("reduce_max", "reduce_min")
 _JAXS_OWN = frozenset().union(ARRAY_RULES, TRANSPARENT_RULES, LIBRARY, FREE)
 _BODY_PARAM = {"jit": "jaxpr", "scan": "jaxpr", "shard_map": "jaxpr", "cond": "branches"}
 # Control flow would run twice under a checkpoint. With the other two, the user has chosen the residuals.
@@ -54,7 +62,7 @@ def _checkpointed(jaxpr: Jaxpr) -> list[core.JaxprEqn]:
             rewritten.extend(map(_with_bodies_rewritten, eqns))
             continue
         body = piece_of(jaxpr, eqns, [var for eqn in eqns for var in eqn.outvars if last_use.get(var, -1) >= end])
-        policy = _is_costly_or_a_match if any(map(_finds_extremes, eqns)) else _is_costly
+        policy = _Policy(any(each.primitive.name in _EXTREMES for each in _nested(eqns)), _square_sizes(eqns))
         params = {"jaxpr": body, "prevent_cse": False, "differentiated": False, "policy": policy}
         source, remat_p = compat.without_scopes(eqns[0].source_info), core.primitives.remat_p
         rewritten.append(core.new_jaxpr_eqn(body.invars, body.outvars, remat_p, params, set(), source, eqns[0].ctx))
@@ -120,12 +128,47 @@ def _is_costly(primitive: core.Primitive, /, *operand_types: Any, **params: Any)
     return primitive.name not in _CHEAP
 
 
-def _finds_extremes(eqn: core.JaxprEqn) -> bool:
-    inner = (each for body in core.jaxprs_in_params(eqn.params) for each in body.eqns)
-    return eqn.primitive.name in ("reduce_max", "reduce_min") or any(map(_finds_extremes, inner))
+def _nested(eqns: Iterable[core.JaxprEqn]) -> Iterator[core.JaxprEqn]:
+    for eqn in eqns:
+        yield eqn
+        for body in core.jaxprs_in_params(eqn.params):
+            yield from _nested(body.eqns)
 
 
-def _is_costly_or_a_match(primitive: core.Primitive, /, *operand_types: Any, **params: Any) -> bool:
+def _square_sizes(eqns: Iterable[core.JaxprEqn]) -> frozenset[int]:
+    """The sizes of the products that are likely to be chained: some other product has an operand of that size."""
+    products = [
+        ([var.aval for var in eqn.invars], eqn.params) for eqn in _nested(eqns) if eqn.primitive.name == "dot_general"
+    ]
+    read = {aval.size for avals, _ in products for aval in avals}
+    return frozenset(read.intersection(_square_size(avals, params) for avals, params in products)) - {0}
+
+
+def _square_size(operand_types: Sequence[Any], params: Mapping[str, Any]) -> int:
+    """That of a shallow product which is larger than its operands, and which tensor cores can take. Otherwise 0."""
+    (left, right), ((summed, _), (batch, _)) = operand_types, params["dimension_numbers"]
+    depth, members = (math.prod(left.shape[axis] for axis in axes) for axes in (summed, batch))
+    if depth not in DEPTHS or not members or not jnp.issubdtype(left.dtype, jnp.floating):
+        return 0
+    size: int = left.size * right.size // (depth * depth * members)
+    formats = operand_formats(dtype_of(left.dtype), dtype_of(right.dtype), F32, params["precision"])
+    return size if formats and size > left.size + right.size and size * depth >= least_multiply_adds(formats[0]) else 0
+
+
+@dataclass(frozen=True)
+class _Policy:
+    """Says whether to save an equation's results."""
+
+    saves_matches: bool
     """The gradient of a maximum goes to the elements that equal it, so those are found in the pass that made both."""
-    is_match = primitive.name == "eq" and jnp.issubdtype(operand_types[0].dtype, jnp.floating)
-    return is_match or _is_costly(primitive, *operand_types, **params)
+    square_sizes: frozenset[int]
+
+    def __call__(self, primitive: core.Primitive, /, *operand_types: Any, **params: Any) -> bool:
+        if primitive.name == "dot_general":
+            return _square_size(operand_types, params) not in self.square_sizes
+        if primitive.name in (*_EXTREMES, "reduce_sum", "eq") and operand_types[0].size in self.square_sizes:
+            return False
+        is_match = (
+            self.saves_matches and primitive.name == "eq" and jnp.issubdtype(operand_types[0].dtype, jnp.floating)
+        )
+        return is_match or _is_costly(primitive, *operand_types, **params)

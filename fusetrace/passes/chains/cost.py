@@ -1,14 +1,14 @@
 """How long a chain's kernel takes, and so which tile it gets."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from fusetrace.ir.analyses import Contiguity
 from fusetrace.ir.chain import ChainSection
 from fusetrace.ir.index import ceil_div, round_up
 from fusetrace.ir.program import Rejected
 from fusetrace.ir.schedule import Schedule, Scheduled, Tiles, Tiling
-from fusetrace.ir.section import Access, Load, MapValue, Store
+from fusetrace.ir.section import Load, MapValue, Store
 from fusetrace.ir.target import Target
 from fusetrace.ir.tensor_cores import LONGEST_BOX, WARPGROUP_ROWS
 from fusetrace.passes.broadcast import analyse_broadcast
@@ -35,11 +35,15 @@ _COLUMNS = (16, 32, 48, 64, 96, 128)
 _SPLITS = (2, 4, 8, 16, 32, 64)
 
 
-def best_geometry(section: ChainSection, target: Target) -> tuple[Geometry, float] | None:
+Preference = Callable[[Geometry], bool]
+"""Which geometries to choose among, if any of those fits. It serves tests and measurements."""
+
+
+def best_geometry(section: ChainSection, target: Target, prefers: Preference) -> tuple[Geometry, float] | None:
     """The fastest that fits, with its time in microseconds."""
     parts, contiguity = Parts(section), analyse_contiguity(analyse_broadcast(section))
     timed = ((geometry, chain_time(geometry, contiguity)) for geometry in candidates(parts, target) if geometry.fits)
-    return min(timed, key=lambda pair: pair[1], default=None)
+    return min(timed, key=lambda pair: (not prefers(pair[0]), pair[1]), default=None)
 
 
 def candidates(parts: Parts, target: Target) -> Iterator[Geometry]:
@@ -61,21 +65,27 @@ def chain_time(geometry: Geometry, contiguity: Contiguity) -> float:
     longest = math.prod(axis.extent for axis in geometry.outer_axes) * across / geometry.split
     # Masks are taken to hide half of the square, less the tiles that their edge crosses.
     edge = (geometry.rows * geometry.is_skewed + geometry.columns) / 2 / section.columns.extent
-    share = min(1.0, 0.5 + edge) if section.masks else 1.0
-    steps = longest * share
-    nbytes = contiguity.footprint(Access) * (1.0 if geometry.is_skewed else share)
-    streaming = nbytes / target.bytes_per_us * target.cycles_per_us * target.sm_count / (steps * geometry.tile_count)
-    step = max(_step_cycles(geometry), streaming * min(1.0, 2 * geometry.tile_count / target.sm_count))
+    share = min(1.0, 0.5 + edge) if geometry.parts.selects_by_masks else 1.0
+    steps, results = longest * share, contiguity.footprint(Store) / section.parts
     stored = sum(geometry.width(sink) for sink in geometry.parts.sinks) if section.sums_columns else geometry.columns
     assert geometry.slots is not None
     ending = costs.tile_cycles * (1.5 if geometry.slots.resident == 1 else 1) + costs.store_cycles * stored
-    if section.masks and not geometry.pairs_rows:
-        waves = geometry.turns / target.sm_count
-        cycles = max(longest, waves * steps + longest / 2 * (waves > 1)) * step + math.ceil(waves) * ending
+    step, waves = _step_cycles(geometry), geometry.turns / target.sm_count
+    if share < 1 and not geometry.pairs_rows:
+        busiest = max(longest, waves * steps + longest / 2)
+        cycles = busiest * step + math.ceil(waves) * ending
     else:
-        cycles = ceil_div(geometry.turns, target.sm_count) * (1 + geometry.pairs_rows) * (steps * step + ending)
-    combining = 4 * geometry.split * contiguity.footprint(Store) / target.bytes_per_us + target.costs.matmul.combine_us
-    return target.costs.matmul.start_us + cycles / target.cycles_per_us + combining * (geometry.split > 1)
+        busiest = math.ceil(waves) * (1 + geometry.pairs_rows) * steps
+        cycles = busiest * (step + ending / steps)
+    # An SM can draw a few times its share of the bandwidth, while others are idle.
+    nbytes = contiguity.footprint(Load) * (1.0 if geometry.is_skewed else share) + results * geometry.split
+    imbalance = busiest * target.sm_count / (steps * geometry.tile_count)
+    moving = nbytes / target.bytes_per_us / costs.bandwidth * max(1.0, imbalance / costs.lone_sm_speedup)
+    time = math.pow(
+        (cycles / target.cycles_per_us) ** costs.smoothness + moving**costs.smoothness, 1 / costs.smoothness
+    )
+    combining = 2 * geometry.split * results / target.bytes_per_us + target.costs.matmul.combine_us
+    return costs.start_us + time + combining * (geometry.split > 1)
 
 
 def _step_cycles(geometry: Geometry) -> float:
@@ -102,7 +112,7 @@ def _step_cycles(geometry: Geometry) -> float:
     return busiest + costs.drag * (groups * (multiplying + working) - busiest) + waiting
 
 
-def geometry_of(section: ChainSection, target: Target) -> Geometry:
+def chain_geometry(section: ChainSection, target: Target) -> Geometry:
     return Geometry(Parts(section), target, section.tile, section.parts)
 
 
@@ -110,7 +120,7 @@ def schedule_chain(contiguity: Contiguity, target: Target) -> Scheduled | Reject
     """There is only one schedule, since the spans were worked out for the section's own tile."""
     section = contiguity.section
     assert isinstance(section, ChainSection)
-    geometry = geometry_of(section, target)
+    geometry = chain_geometry(section, target)
     if not (geometry.fits and geometry.slots):
         return Rejected("its tiles do not fit in this GPU's registers and shared memory")
     rows = Tiling((section.rows,), block=geometry.row_tiles, thread=geometry.rows)

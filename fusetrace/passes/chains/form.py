@@ -8,15 +8,27 @@ from fusetrace.ir.builder import Builder
 from fusetrace.ir.dtypes import F32
 from fusetrace.ir.index import Var
 from fusetrace.ir.nodes import Call, Contract, Graph, Reduce, loop_extents
-from fusetrace.ir.target import Target
+from fusetrace.ir.target import WARP, Target
 from fusetrace.passes.chains import rules
 from fusetrace.passes.chains.cancelling import cancel_sums
+from fusetrace.passes.chains.cost import Preference
 from fusetrace.passes.chains.kernels import Kernels
 from fusetrace.passes.chains.lifting import Lifted, lift
-from fusetrace.passes.chains.regions import DEPTHS, Finder, NeedsCut, Obstacle, Region, depth_of, format_of, obstacle_at
+from fusetrace.passes.chains.regions import (
+    DEPTHS,
+    SHORTEST_SIDE,
+    Finder,
+    NeedsCut,
+    Obstacle,
+    Region,
+    depth_of,
+    format_of,
+    obstacle_at,
+    roots,
+)
 from fusetrace.passes.chains.values import Values
 from fusetrace.passes.matmul.cost import library_time
-from fusetrace.passes.segment.limits import LEAST_CHAINED_MULTIPLY_ADDS, LEAST_MULTIPLY_ADDS
+from fusetrace.passes.recomputation import instructions
 from fusetrace.passes.simplify.rewriting import with_replacements
 
 RULES: tuple[Callable[[Values, Sequence[int]], list[int]], ...] = (
@@ -28,10 +40,11 @@ RULES: tuple[Callable[[Values, Sequence[int]], list[int]], ...] = (
     rules.swap_sums,
     rules.choose_instructions,
 )
-_SHORTEST_SIDE = 16
+_PASS_US = 8.0
+"""What a pass over the square costs besides its bytes: its launch, and the copies that lay out the products' operands."""
 
 
-def form_chains(graph: Graph, target: Target) -> Graph:
+def form_chains(graph: Graph, target: Target, prefers: Preference = lambda _: True) -> Graph:
     """Afterwards each region that can be one is a few `Chain`s. The first product of any other says why it is not."""
     if sum(isinstance(node, Contract) for node in graph.nodes) < 2:
         return graph
@@ -49,7 +62,7 @@ def form_chains(graph: Graph, target: Target) -> Graph:
     builder, depths, replacements = _builder_of(graph), _depths(graph, [region for region, _ in found]), {}
     for region, lifted in found:
         try:
-            replacements |= _add_kernels(builder, graph, region, lifted, depths, target)
+            replacements |= _add_kernels(builder, graph, region, lifted, depths, target, prefers)
         except Obstacle as obstacle:
             obstacles[region.root] = str(obstacle)
     nodes = [
@@ -59,20 +72,6 @@ def form_chains(graph: Graph, target: Target) -> Graph:
     if not replacements:
         return replace(graph, nodes=tuple(nodes[: len(graph.nodes)]))
     return with_replacements(Graph(tuple(nodes), graph.outputs), replacements)
-
-
-def roots(finder: Finder) -> list[int]:
-    """The products whose results might stay on chip, the largest first."""
-    graph, found = finder.graph, []
-    for node_id, node in enumerate(graph.nodes):
-        if isinstance(node, Contract) and node.matmul != "xla" and node.dtype.is_float and node.size:
-            depth, longest = depth_of(graph, node), max(node.shape, default=1)
-            least = LEAST_MULTIPLY_ADDS if format_of(graph, node) in (F32, None) else LEAST_CHAINED_MULTIPLY_ADDS
-            is_large = node.matmul == "fusetrace" or node.size * depth >= least
-            is_shallow = DEPTHS[0] <= depth <= max(DEPTHS[-1], min(2 * DEPTHS[-1], longest // 2))
-            if is_large and is_shallow and longest >= _SHORTEST_SIDE and finder.leads_to_a_product(node_id):
-                found.append(node_id)
-    return sorted(found, key=lambda each: -graph[each].size)
 
 
 def lifted_region(finder: Finder, root: int, taken: set[int]) -> tuple[Region, Lifted]:
@@ -123,7 +122,13 @@ def _depths(graph: Graph, regions: Sequence[Region]) -> list[int]:
 
 
 def _add_kernels(
-    builder: Builder, graph: Graph, region: Region, lifted: Lifted, depths: Sequence[int], target: Target
+    builder: Builder,
+    graph: Graph,
+    region: Region,
+    lifted: Lifted,
+    depths: Sequence[int],
+    target: Target,
+    prefers: Preference,
 ) -> dict[int, int]:
     results = [each.value for each in lifted.exports]
     for rule in RULES:
@@ -131,9 +136,9 @@ def _add_kernels(
     lifted.exports = [replace(each, value=value) for each, value in zip(lifted.exports, results, strict=True)]
     root = graph[region.root]
     assert isinstance(root, Contract)
-    kernels = Kernels(builder, lifted, depths, root, target)
+    kernels = Kernels(builder, lifted, depths, root, target, prefers)
     replacements = kernels.add_all(tuple(region.stored.values()))
-    apart = _time_apart(graph, region, target)
+    apart = _time_apart(graph, region, lifted, target)
     if root.matmul == "auto" and kernels.microseconds >= apart:
         raise obstacle_at(
             root, f"would take about {kernels.microseconds:.0f} us in a chain, and takes {apart:.0f} without"
@@ -141,19 +146,21 @@ def _add_kernels(
     return replacements
 
 
-def _time_apart(graph: Graph, region: Region, target: Target) -> float:
-    """In microseconds: each product at a library's speed, and a pass over the square for each other kind of sum."""
-    time = 0.0
+def _time_apart(graph: Graph, region: Region, lifted: Lifted, target: Target) -> float:
+    """In microseconds: each product at a library's speed, and the work on the square.
+
+    That work is an epilogue's, unless it has reductions. Then each source takes a pass over the square too.
+    """
+    time, root, costs = 0.0, graph[region.root], target.costs
     for node in map(graph.__getitem__, (*region.sources, *region.sinks)):
         if isinstance(node, Contract):
             operands, dtype = [graph[each] for each in node.operands], format_of(graph, node) or F32
             nbytes = sum(each.nbytes for each in (node, *operands))
-            time += (
-                library_time(math.prod(loop_extents(node, operands)), dtype.bits, nbytes, target)
-                + target.costs.launch_us
-            )
-    passes = len(region.sources) * any(
-        isinstance(graph[each], Reduce) and graph[each].size < graph[region.root].size // _SHORTEST_SIDE
-        for each in region.sinks
-    )
-    return time + passes * (2 * graph[region.root].nbytes / target.bytes_per_us + target.costs.matmul.combine_us)
+            time += library_time(math.prod(loop_extents(node, operands)), dtype.bits, nbytes, target) + costs.launch_us
+    values = lifted.values
+    square = filter(values.is_square, values.upstream(each.value for each in lifted.exports))
+    issued = root.size * sum(instructions(values[each]) for each in square) / WARP
+    time += issued / (costs.issued_per_cycle * target.sm_count * target.cycles_per_us) / 2
+    if any(isinstance(graph[each], Reduce) and graph[each].size * SHORTEST_SIDE <= root.size for each in region.sinks):
+        time += len(region.sources) * (2 * root.size * 4 / target.bytes_per_us + _PASS_US)
+    return time

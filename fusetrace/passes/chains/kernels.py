@@ -12,7 +12,7 @@ from fusetrace.ir.nodes import Node, Result
 from fusetrace.ir.section import DotValue, Load, MapValue, ReduceValue
 from fusetrace.ir.target import Target
 from fusetrace.passes.chains.arrays import Array, Arrays
-from fusetrace.passes.chains.cost import best_geometry
+from fusetrace.passes.chains.cost import Preference, best_geometry
 from fusetrace.passes.chains.geometry import Geometry
 from fusetrace.passes.chains.lifting import Lifted
 from fusetrace.passes.chains.masks import Masks, find_masks
@@ -26,10 +26,12 @@ _Stored = dict[int, tuple[Var, ...]]
 
 
 class Kernels:
-    def __init__(self, builder: Builder, lifted: Lifted, depths: Sequence[int], root: Node, target: Target) -> None:
+    def __init__(
+        self, builder: Builder, lifted: Lifted, depths: Sequence[int], root: Node, target: Target, prefers: Preference
+    ) -> None:
         """`depths` has, for each node of the graph, the longest series of sinks behind it."""
         self._builder, self._lifted, self._values = builder, lifted, lifted.values
-        self._depths, self._root, self._target = depths, root, target
+        self._depths, self._root, self._target, self._prefers = depths, root, target, prefers
         self._arrays = Arrays(builder, lifted)
         self._sinks = list(filter(self._values.is_sink, self._values.upstream(each.value for each in lifted.exports)))
         self._running = {each: running_maximum(self._values, each) for each in self._sinks}
@@ -76,7 +78,7 @@ class Kernels:
         draft = Cutter(values, self._arrays, sinks, rows, columns).section(
             outline, stored, masks.conditions if masks else (), None, {}
         )
-        if (best := best_geometry(draft, self._target)) is None:
+        if (best := best_geometry(draft, self._target, self._prefers)) is None:
             return False
         geometry, time = best
         self.microseconds += time + self._target.costs.launch_us

@@ -23,6 +23,7 @@ from fusetrace.ir.nodes import (
     position_var,
 )
 from fusetrace.ir.section import Buffer, Coordinate, DotValue, Load, ReduceValue, Value
+from fusetrace.ir.tensor_cores import is_default
 from fusetrace.passes.chains.coordinates import Coordinates, axes_of, behind, beyond, cut_in, in_digits, variables_in
 from fusetrace.passes.chains.regions import (
     DEPTHS,
@@ -236,7 +237,7 @@ class _Lifter:
             return values.reduce("add", values.map("mul", square, values.convert(other, F32)), axes)
         # With a 16-bit operand and a 16-bit result, rounding the square likewise adds no more than the result's error.
         result = self._graph[self._onward(sink, self._kept[sink], set())[0][-1]].dtype
-        if dtype == F32 and node.precision is None and narrowest(self._graph, node.operands[side]) == result:
+        if dtype == F32 and is_default(node.precision) and narrowest(self._graph, node.operands[side]) == result:
             dtype = result
         return values.add(DotValue(dtype=F32, operands=(square, other), axes=axes, formats=(dtype, dtype)))
 

@@ -71,6 +71,9 @@ class Parts:
             if each in self.exponentials
         }
         """The totals that shrink as a maximum grows, each with the exponential in its terms."""
+        selects = (value for _, value in section.of_kind(MapValue) if value.op == "select")
+        self.selects_by_masks = any(value.operands[0] in section.masks for value in selects)
+        """Otherwise its masks only look for fills in a bias, which seldom has any."""
         self.fetched = {each.load: each for each in self._fetched()}
         self.staged = [
             value_id

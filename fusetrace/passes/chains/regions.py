@@ -9,10 +9,12 @@ from fusetrace.ir.index import Var
 from fusetrace.ir.nodes import Call, Contract, Gather, Graph, Map, Node, Reduce, View, loop_extents
 from fusetrace.ir.tensor_cores import LONGEST_BOX, operand_formats
 from fusetrace.passes.chains.coordinates import Coordinates, behind, beyond, cut_in, in_digits
+from fusetrace.passes.segment.limits import LEAST_CHAINED_MULTIPLY_ADDS, LEAST_MULTIPLY_ADDS
 
 DEPTHS = range(8, LONGEST_BOX + 1)
 """Of a source's sum. A sink's results are no wider, since a thread holds a row of them in registers."""
 NARROW = (BF16, F16)
+SHORTEST_SIDE = 16
 _MOST_NODES = 150
 _MONOIDS = ("add", "max", "min", "and", "or")
 
@@ -155,6 +157,25 @@ class Finder:
         if isinstance(user, Contract):
             return depth_of(self.graph, user) > 1
         return isinstance(user, Reduce) and user.reducer.op in _MONOIDS
+
+
+def roots(finder: Finder) -> list[int]:
+    """The products whose results might stay on chip, the largest first."""
+    graph, found = finder.graph, []
+    for node_id, node in enumerate(graph.nodes):
+        if isinstance(node, Contract) and node.matmul != "xla" and node.dtype.is_float and node.size:
+            depth, longest = depth_of(graph, node), max(node.shape, default=1)
+            least = least_multiply_adds(format_of(graph, node))
+            is_large = node.matmul == "fusetrace" or node.size * depth >= least
+            is_shallow = DEPTHS[0] <= depth <= max(DEPTHS[-1], min(2 * DEPTHS[-1], longest // 2))
+            if is_large and is_shallow and longest >= SHORTEST_SIDE and finder.leads_to_a_product(node_id):
+                found.append(node_id)
+    return sorted(found, key=lambda each: -graph[each].size)
+
+
+def least_multiply_adds(dtype: DType | None) -> int:
+    """Of a first product in this format, for a chain to be worth its compilation."""
+    return LEAST_CHAINED_MULTIPLY_ADDS if dtype in NARROW else LEAST_MULTIPLY_ADDS
 
 
 def picked_axis(node: View | Gather, operand: Node) -> int | None:

@@ -51,7 +51,7 @@ def sum_after_loop(builder: Builder, loop: Loop) -> dict[int, int]:
         return {position: builder.result(call, position, loop.body[position]) for position in range(count)}
 
     kept = set(range(count + len(stacked))) - {each.position for each in moved}
-    new_loop, positions = without_needless_carries(_with_stacks(builder, loop, counter, stacked), kept)
+    new_loop, positions = without_needless_carries(with_stacks(builder, loop, counter, stacked), kept)
     call = builder.add(new_loop)
     results = dict(enumerate(loop.operands[:count]))
     results |= {old: builder.result(call, new, new_loop.body[new]) for old, new in positions.items()}
@@ -148,17 +148,18 @@ def _existing_stack(builder: Builder, loop: Loop, counter: int, node_id: int) ->
     return builder.view(loop.operands[read.operands[0]], shape, [index.substitute(at) for index in read.index])
 
 
-def _with_stacks(builder: Builder, loop: Loop, counter: int, stacked: Sequence[int]) -> Loop:
-    """The loop with further carries, which collect these values of its body."""
+def with_stacks(builder: Builder, loop: Loop, counter: int, stacked: Sequence[int]) -> Loop:
+    """The loop with further carries, which collect these values of its body. The node `counter` numbers the rows."""
     body, count, inner = loop.body, loop.carry_count, Simplifier()
     empty = [
         Uninitialised(shape=(loop.trips or 0, *body[each].shape), dtype=body[each].dtype, bits=0) for each in stacked
     ]
     carries = [inner.input(node.shape, node.dtype, is_carry=True) for node in (*body.nodes[:count], *empty)]
     invariants = [inner.input(node.shape, node.dtype) for node in body.nodes[count : input_count(body)]]
-    values = inner.splice(replace(body, outputs=(*body.outputs, *stacked)), [*carries[:count], *invariants])
+    whole = replace(body, outputs=(*body.outputs, *stacked, counter))
+    *values, row = inner.splice(whole, [*carries[:count], *invariants])
     stacks = [
-        inner.with_rows(stack, counter, inner.reshape(value, (1, *inner[value].shape)))
+        inner.with_rows(stack, row, inner.reshape(value, (1, *inner[value].shape)))
         for stack, value in zip(carries[count:], values[count:], strict=True)
     ]
     operands = (*loop.operands[:count], *map(builder.add, empty), *loop.operands[count:])

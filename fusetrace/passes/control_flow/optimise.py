@@ -16,6 +16,7 @@ from fusetrace.passes.control_flow.carries import counted_trips, without_needles
 from fusetrace.passes.control_flow.checkpoints import narrow_checkpoints
 from fusetrace.passes.control_flow.invariants import place_invariants
 from fusetrace.passes.control_flow.short_loops import Courses, possible_courses, trips_as_graph
+from fusetrace.passes.control_flow.stacks import without_stacked_squares
 from fusetrace.passes.simplify import rewrite, simplify
 
 
@@ -23,6 +24,12 @@ def optimise_control_flow(graph: Graph, target: Target) -> Graph:
     graph = narrow_checkpoints(graph)
     if not any(isinstance(node, ControlFlow) for node in graph.nodes):
         return graph
+    graph = _with_tidy_bodies(graph, target)
+    smaller = without_stacked_squares(graph)
+    return graph if smaller is graph else _with_tidy_bodies(smaller, target)
+
+
+def _with_tidy_bodies(graph: Graph, target: Target) -> Graph:
     users = graph.users()
     results: dict[int, Mapping[int, int]] = {}
 

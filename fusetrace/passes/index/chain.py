@@ -10,7 +10,7 @@ from fusetrace.ir.schedule import Scheduled
 from fusetrace.ir.section import Buffer, Load
 from fusetrace.ir.target import Target
 from fusetrace.ir.tensor_cores import TensorMap
-from fusetrace.passes.chains.cost import geometry_of
+from fusetrace.passes.chains.cost import chain_geometry
 from fusetrace.passes.chains.geometry import Geometry
 from fusetrace.passes.chains.parts import Fetched
 
@@ -19,7 +19,7 @@ _VECTOR_BYTES = 16
 
 def index_chain(scheduled: Scheduled, target: Target) -> AddressedChain:
     assert isinstance(scheduled.section, ChainSection)
-    geometry = geometry_of(scheduled.section, target)
+    geometry = chain_geometry(scheduled.section, target)
     return AddressedChain(scheduled, tuple(_operand(geometry, each) for each in geometry.parts.fetched.values()))
 
 

@@ -4,8 +4,11 @@ import re
 from collections.abc import Iterator
 
 from fusetrace.frontend.stages.lowered import Lowered
+from fusetrace.ir.chain import ChainSection
 from fusetrace.ir.schedule import PIECES, Scheduled, folded_by
 from fusetrace.ir.section import FoldValue, MapValue
+from fusetrace.ir.target import Target
+from fusetrace.passes.chains.cost import chain_geometry
 from fusetrace.passes.index.matmul import geometry_of
 from fusetrace.passes.matmul.geometry import Geometry
 from fusetrace.testing.fuzzer.program import Program, Value
@@ -15,8 +18,11 @@ def features(program: Program, lowered: Lowered) -> frozenset[str]:
     """Each is a family and a name, such as "op: exp"."""
     segments = list(lowered.stages["bundle"].segments())
     reached = {feature for segment in segments for feature in _of_section(segment.work)}
-    tiled = (segment.work for segment in segments if segment.work.schedule.tiles)
-    reached.update(feature for each in tiled for feature in _of_product(geometry_of(each, lowered.target)))
+    for work in (segment.work for segment in segments if segment.work.schedule.tiles):
+        if isinstance(work.section, ChainSection):
+            reached.update(_of_chain(work.section, lowered.target))
+        else:
+            reached.update(_of_product(geometry_of(work, lowered.target)))
     reached.update(f"library call: {name}" for name in lowered.library_calls)
     arrays = [value.array for value in program.values if value.array]
     traits = {
@@ -64,6 +70,24 @@ def _of_product(geometry: Geometry) -> Iterator[str]:
     return (f"tensor cores: {name}" for name, holds in traits.items() if holds)
 
 
+def _of_chain(section: ChainSection, target: Target) -> Iterator[str]:
+    geometry = chain_geometry(section, target)
+    parts, instruction = geometry.parts, "wgmma" if geometry.is_hopper else "mma.sync"
+    traits = {
+        f"{instruction} on {section.values[parts.sources[0].right].dtype.name}": True,
+        "a running maximum": parts.running,
+        "masked tiles skipped": section.masks,
+        "two sources": len(parts.sources) > 1,
+        "a split sum": section.parts > 1,
+        "several summed axes": len(section.summed) > 1,
+        "results of the square's shape": not section.sums_columns,
+        "a fetched bias or mask": any(each.ring == "elements" for each in parts.fetched.values()),
+        "pairs of tiles": geometry.pairs_rows,
+        "sinks that lag": geometry.lags,
+    }
+    return (f"chain: {name}" for name, holds in traits.items() if holds)
+
+
 def _of_section(scheduled: Scheduled) -> Iterator[str]:
     schedule = scheduled.schedule
     for value in scheduled.section.values:
@@ -71,7 +95,7 @@ def _of_section(scheduled: Scheduled) -> Iterator[str]:
         yield f"dtype: {value.dtype.name}"
         if isinstance(value, MapValue):
             yield f"op: {value.op}"
-        if isinstance(value, FoldValue):
+        if isinstance(value, FoldValue) and not isinstance(scheduled.section, ChainSection):
             tilings = [schedule.tilings[number] for number in folded_by(schedule, value)]
             spanned = (piece for piece in PIECES for tiling in tilings if getattr(tiling, piece) > 1)
             yield from (f"fold: {type(value).__name__} across {piece}s" for piece in spanned)

@@ -8,6 +8,7 @@ from random import Random
 import jax
 
 from fusetrace.ir.target import KIB, Target
+from fusetrace.testing.fuzzer.attention import add_attention
 from fusetrace.testing.fuzzer.draft import ProgramBuilder, Unsuitable
 from fusetrace.testing.fuzzer.operations import OPERATIONS
 from fusetrace.testing.fuzzer.program import Program, Value
@@ -41,6 +42,17 @@ def random_program(rng: Random, *, most_operations: int = 12, gpu: Target = H100
     program = replace(program, donating=draft.one_in(3), matmul="fusetrace" if products else "auto").without_dead_code()
     gradient = replace(program, gradient=True)
     return gradient if draft.one_in(4) and _has_one_gradient(program) and _can_trace(gradient) else program
+
+
+def random_attention(rng: Random, gpu: Target = H100) -> Program:
+    """A variant of attention, or its gradient, with all its products forced to be ours."""
+    draft = ProgramBuilder(rng, x64=False, most_elements=MOST_ELEMENTS)
+    result = add_attention(draft)
+    target = _target_for_products(rng, gpu) if rng.randrange(4) else None
+    pipeline_seed = rng.randrange(1000) if draft.one_in(2) else None
+    return Program(
+        tuple(draft.values), (result.name,), draft.one_in(2), target, False, pipeline_seed, matmul="fusetrace"
+    )
 
 
 def random_target(rng: Random, gpu: Target = H100) -> Target:

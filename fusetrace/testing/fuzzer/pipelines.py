@@ -14,6 +14,7 @@ from fusetrace.ir.program import Bundle, Evaluate, Program, Rejected, Segment
 from fusetrace.ir.schedule import Schedule, Scheduled, Tiling, folded_by, greatest_shift
 from fusetrace.ir.section import Access, FoldValue
 from fusetrace.ir.target import Target
+from fusetrace.passes.chains.form import form_chains
 from fusetrace.passes.index.derive import derive_indices
 from fusetrace.passes.kernel.shared_memory import allocate_shared_memory
 from fusetrace.passes.lower.routine import lower
@@ -32,6 +33,7 @@ _MOST_ELEMENTS = 64
 _MOST_OVERSHOOT = 8
 _LONGEST_SUM = 64
 _EDITS = 12
+_TILES_PER_PICK = 8
 _POINTS_PER_US = 2**20
 
 Edit = Callable[[Random, Schedule, Contiguity], Schedule]
@@ -43,7 +45,12 @@ def random_pipeline(seed: int) -> Pipeline:
     cut = Pass("cut", lambda graph, _: _cut_at_random(Random(seed), graph))
     merge = Pass("segment", lambda graph, target: segment(graph, target, _Misjudging(target, Random(seed))))
     schedule = Pass("schedule", lambda program, target: _schedule_at_random(Random(seed), program, target))
-    return Pipeline.default().insert(cut, before="segment").replace(merge).replace(schedule)
+    chains = Pass("chains", lambda graph, target: _chain_at_random(Random(seed), graph, target))
+    return Pipeline.default().replace(chains).insert(cut, before="segment").replace(merge).replace(schedule)
+
+
+def _chain_at_random(rng: Random, graph: Graph, target: Target) -> Graph:
+    return form_chains(graph, target, prefers=lambda _: rng.randrange(_TILES_PER_PICK) == 0)
 
 
 def _cut_at_random(rng: Random, graph: Graph) -> Graph:
@@ -114,6 +121,8 @@ def _random_schedule(rng: Random, contiguity: Contiguity, target: Target, edits:
     start = _any_candidate(rng, contiguity, target, may_split=False)
     if isinstance(start, Rejected):
         raise ValueError(start.reason)
+    if start.is_fixed:
+        return start
     if tiles := start.schedule.tiles:
         stages, band = rng.randint(2, tiles.stages), rng.choice((1, 2, 3))
         fewer = replace(tiles, stages=stages, results=rng.randint(1, tiles.results), band=band)

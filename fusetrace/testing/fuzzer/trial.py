@@ -15,11 +15,11 @@ from fusetrace.runtime.source import without_comment_lines
 from fusetrace.testing.checker.checking import MismatchError
 from fusetrace.testing.checker.xla import jit_reference
 from fusetrace.testing.fuzzer.features import features
-from fusetrace.testing.fuzzer.generate import at_another_extent, random_program
+from fusetrace.testing.fuzzer.generate import at_another_extent, random_attention, random_program
 from fusetrace.testing.fuzzer.minimise import minimise
 from fusetrace.testing.fuzzer.program import Program
 
-_SEEDS_PER_PRODUCT = 10
+_SEEDS_PER_PRODUCT, _SEEDS_PER_ATTENTION = 10, 20
 
 
 @dataclass(frozen=True)
@@ -35,11 +35,20 @@ class Trial:
 
 
 def run_trial(
-    seed: int, shrink: bool, if_killed: Callable[[Trial], None], *, two_extents: bool = False, products: bool = False
+    seed: int,
+    shrink: bool,
+    if_killed: Callable[[Trial], None],
+    *,
+    two_extents: bool = False,
+    products: bool = False,
+    attention: bool = False,
 ) -> Trial:
     """Before each step that might crash the process, `if_killed` is told what to report in that case."""
     rng = Random(seed)
-    program = random_program(rng, gpu=target_for("auto"), products=products or seed % _SEEDS_PER_PRODUCT == 1)
+    if attention or (not products and seed % _SEEDS_PER_ATTENTION == 2):
+        program = random_attention(rng, target_for("auto"))
+    else:
+        program = random_program(rng, gpu=target_for("auto"), products=products or seed % _SEEDS_PER_PRODUCT == 1)
     first = _attempt(seed, program, shrink, if_killed)
     if isinstance(first, Trial):
         return first

@@ -6,7 +6,7 @@ from fusetrace.ir.dtypes import I32, I64
 from fusetrace.ir.kernel.routine import Grid, Routine
 from fusetrace.ir.section import Indexed, Load, Store
 from fusetrace.ir.target import Target
-from fusetrace.passes.chains.cost import geometry_of
+from fusetrace.passes.chains.cost import chain_geometry
 from fusetrace.passes.lower.chain.consumer import Consumer
 from fusetrace.passes.lower.chain.producer import Producer
 from fusetrace.passes.lower.chain.walk import Walk
@@ -19,7 +19,7 @@ _NARROW_LIMIT = 2**30
 def lower_chain(addressed: AddressedChain, target: Target) -> Routine:
     scheduled, section = addressed.scheduled, addressed.section
     assert isinstance(section, ChainSection)
-    geometry = geometry_of(section, target)
+    geometry = chain_geometry(section, target)
     walk = Walk(addressed, geometry)
     is_wide = any(value.index.high >= _NARROW_LIMIT for _, value in section.of_kind(Indexed))
     return Routine(
