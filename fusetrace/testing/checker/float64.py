@@ -14,7 +14,7 @@ from jax.extend.core import Literal
 from fusetrace.compat import Jaxpr, inner_jaxprs, open_jaxpr, scan_counts
 from fusetrace.testing.checker.callees import callee
 from fusetrace.testing.checker.corrections import refined, true_result, with_longer_sums
-from fusetrace.testing.checker.noise import FOREIGN, Noise, is_inexact, names, rounds
+from fusetrace.testing.checker.noise import FOREIGN, Noise, is_inexact, may_be_chained, names, rounds
 from fusetrace.testing.checker.subnormals import to_float32, to_float64
 from fusetrace.testing.checker.xla import KEEPING_CASTS, all_equations, options_for_many_runs, quick_options
 
@@ -51,10 +51,12 @@ def noisy_evaluator(jaxpr: Jaxpr, args: Sequence[Any]) -> Callable[..., list[Any
 
     jitted = jax.jit(run, compiler_options=options_for_many_runs(jaxpr) | KEEPING_CASTS)
 
-    wide_args = _widen_args(args)
+    wide_args, has_chain = _widen_args(args), may_be_chained(all_equations(jaxpr))
 
     def evaluate(seed: int | None, *, wide: bool = False, on_gpu: bool = False) -> list[Any]:
-        noise = Noise(np.uint64(seed or 0), np.float64(seed is not None), np.float64(wide), np.float64(on_gpu))
+        # Wide noise goes on choosing between neighbours in half of its draws.
+        chained = np.bool_(seed is not None and not (wide and seed & 8)) if has_chain else None
+        noise = Noise(np.uint64(seed or 0), np.float64(seed is not None), np.float64(wide), np.float64(on_gpu), chained)
         with jax.enable_x64(True):
             return list(jitted(noise, wide_args))
 

@@ -7,7 +7,7 @@ Wide noise is as large as they can be in one element, and serves the rule on eac
 import functools
 import math
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -15,6 +15,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from fusetrace.ir.tensor_cores import is_default
+from fusetrace.passes.chains.regions import DEPTHS
 from fusetrace.tracer.opaque import FREE, LIBRARY, ROUNDING_FAMILIES
 from fusetrace.tracer.rules import ARRAY_RULES, TRANSPARENT_RULES
 
@@ -72,6 +74,16 @@ def rounds(eqn: Any) -> bool:
     return (eqn.primitive.name in _INEXACT or _is_opaque(eqn)) and any(is_inexact(var.aval) for var in eqn.outvars)
 
 
+def may_be_chained(eqns: Iterable[Any]) -> bool:
+    """Whether a shallow product's result is as large as an operand of a later one."""
+    sizes = set()
+    for eqn in (each for each in eqns if each.primitive.name == "dot_general"):
+        if any(atom.aval.size in sizes for atom in eqn.invars):
+            return True
+        sizes.update([eqn.outvars[0].aval.size] * (_terms_in_a_run(eqn) in DEPTHS))
+    return False
+
+
 def _is_opaque(eqn: Any) -> bool:
     """Whether kernels may compute it by many ops that an evaluation does not follow one by one."""
     name = eqn.primitive.name
@@ -94,6 +106,9 @@ class Noise(NamedTuple):
     """1.0 to add the wide noise, or else 0.0."""
     on_gpu: Any
     """1.0 if matrix products and convolutions ran on a GPU, or else 0.0."""
+    chained: Any
+    """Whether 16-bit roundings are left out or made at another scale, as between chained products. None if
+    the program has none of those."""
 
     def apply(self, eqn: Any, operands: Sequence[Any], compute: Compute, is_noisy: bool) -> list[Any]:
         """The results of an equation that `rounds`, with errors, and rounded to their own types.
@@ -128,7 +143,13 @@ class Noise(NamedTuple):
         if dtype not in (jnp.bfloat16, jnp.float16):
             return x
         is_random = may_vary & (self.wide > 0) & (self.seed & 6 != 0)
-        return _round(x, jnp.where(is_random, _draw(x, self._key("rounding")), 0), np.dtype(dtype))
+        draw = _draw(x, self._key("rounding"))
+        rounded = _round(x, jnp.where(is_random, draw, 0), np.dtype(dtype))
+        if self.chained is None:
+            return rounded
+        # Rounded at another scale, a value is as far off as at its own, but independently. Here 0.72 is the mean ulp.
+        elsewhere = x * (1 + 0.72 * float(jnp.finfo(dtype).eps) * draw * (self.seed & 6 != 6))
+        return jnp.where(self.chained & may_vary & jnp.isfinite(rounded), elsewhere, rounded)
 
     def _finish(self, eqn: Any, operands: Sequence[Any], result: Any, dtype: Any, is_noisy: bool) -> Any:
         """The result of any op but a sum or a long product, with its error."""
@@ -159,6 +180,8 @@ class Noise(NamedTuple):
         # A product that names no precision is only excused on a GPU, and only element by element.
         share = jnp.maximum(self.wide, self.narrow / 2) if eqn.params.get("precision") else self.wide * self.on_gpu
         coarse = share * _TF32_EPS if _may_use_tf32(eqn) else 0.0
+        if self.chained is not None and name == "dot_general":
+            operands = self._in_the_narrower_type(eqn, operands)
         largest = jnp.where(coarse > 0, 2 / _TF32_EPS, _NOT_AN_INTEGER)
         # If all terms are integers and their sizes add up to one that the type holds, so does every partial sum.
         bound = total(lambda x: jnp.where(_is_integer(x) & (_size(x) <= largest), _size(x), _NOT_AN_INTEGER))
@@ -178,6 +201,16 @@ class Noise(NamedTuple):
             exact &= self.on_gpu == 0
         moved = self._move(shaken, self.narrow * NOISE_ULPS * _epsilon(dtype) * size + self.wide * wide, name)
         return self.round(self._either_zero(jnp.where(exact, true, moved), name in _SUMS), dtype, ~exact)
+
+    def _in_the_narrower_type(self, eqn: Any, operands: Sequence[Any]) -> Sequence[Any]:
+        """At the default precision, a chain rounds a product's float32 operand to the type of a 16-bit one."""
+        narrow, wide = sorted((atom.aval.dtype for atom in eqn.invars), key=lambda dtype: dtype.itemsize)
+        if wide != np.float32 or narrow not in (jnp.bfloat16, jnp.float16) or not is_default(eqn.params["precision"]):
+            return operands
+        pairs = zip(operands, eqn.invars, strict=True)
+        return [
+            jnp.where(self.chained, self.round(x, narrow), x) if atom.aval.dtype == wide else x for x, atom in pairs
+        ]
 
     def _shake_operands(self, eqn: Any, operands: Sequence[Any], coarse: Any = 0.0) -> list[Any]:
         """Each float moves by a few epsilons of itself, and by `coarse` times itself besides."""

@@ -10,7 +10,7 @@ from fusetrace.testing.fuzzer.program import Value
 _LENGTHS = (130, 16, 17, 33, 64, 65, 100, 128, 144, 197, 256, 257, 300, 400)
 _HEADS = (64, 8, 16, 20, 32, 40, 64, 80, 96, 128, 128, 192, 256)
 _FILLS = ("-1e30", "-jnp.inf", "-1e9", "jnp.finfo({}.dtype).min", "-1e4", "-20.0")
-_MOST_SCORES = 200_000
+_MOST_SCORES = 100_000
 _PRECISION = "precision='default'"
 """`check` asks for the highest wherever the program does not say, and no chain has that for float32."""
 
