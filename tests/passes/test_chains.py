@@ -1,0 +1,232 @@
+"""Chains of products: attention, its gradient, and their like, on both instruction sets."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+import fusetrace as ft
+from fusetrace.frontend.compilation.compiler import plan_of
+from fusetrace.ir.chain import Chain
+from fusetrace.ir.interpreter import interpret
+from fusetrace.ir.nodes import Graph
+from fusetrace.ir.plan import Launch
+from fusetrace.passes.chains.form import form_chains
+from tests.passes.chain_cases import CASES, bf16, causal, f16, f32, jax_causal, qkv
+from tests.passes.matmul_cases import TARGETS
+
+ON_MMA_SYNC = ("causal", "causal_float32", "cross_with_other_widths", "transposed_keys", "learned_bias", "decode")
+ONLY_FORWARD = ("decode_of_single_heads",)
+"""For one query, the gradient of the keys is an outer product, which is as large as the cache."""
+
+
+def error(got, truth):
+    """In L2, over the numbers. NaNs must be in the same places."""
+    got, truth = np.asarray(got, np.float64), np.asarray(truth, np.float64)
+    np.testing.assert_array_equal(np.isnan(got), np.isnan(truth))
+    return np.linalg.norm(np.nan_to_num(got - truth))
+
+
+def on_the_cpu(fn, others, floats, dtype):
+    with jax.default_device(cpu := jax.devices("cpu")[0]):
+        return jax.tree.leaves(jax.jit(fn)(*jax.device_put((others, *(each.astype(dtype) for each in floats)), cpu)))
+
+
+def assert_as_accurate_as_jax(got, fn, case):
+    """In float32, where nothing is cast to 16 bits, JAX is far nearer the truth. For tf32, float16 has as many bits."""
+    floats = case.arguments()
+    truth = on_the_cpu(fn, case.others, floats, f32)
+    peers = on_the_cpu(fn, case.others, floats, f16 if case.dtype == f32 else case.dtype)
+    for ours, theirs, true in zip(jax.tree.leaves(got), peers, truth, strict=True):
+        assert error(ours, true) <= 2 * error(theirs, true) + 1e-6 * np.linalg.norm(np.nan_to_num(true))
+
+
+def chains(lowered):
+    return [kernel for kernel in lowered.kernels if kernel.name.startswith("fusetrace_chain")]
+
+
+def largest_array(lowered):
+    plans = plan_of(lowered.stages).with_nested()
+    made = ((plan, step.outputs if isinstance(step, Launch) else [step.node]) for plan in plans for step in plan.steps)
+    return max(plan.graph[node].size for plan, nodes in made for node in nodes)
+
+
+def with_tiles(prefers):
+    return ft.Pipeline.default().replace(ft.Pass("chains", functools.partial(form_chains, prefers=prefers)))
+
+
+@pytest.mark.parametrize(
+    ("name", "target"), [(each, "wgmma") for each in CASES] + [(each, "mma_sync") for each in ON_MMA_SYNC]
+)
+def test_results_and_gradients_are_as_accurate_as_jax(name, target):
+    case = CASES[name]
+    fn, arguments = case.forward if name in ONLY_FORWARD else case.training, (case.others, *case.arguments())
+    jitted = ft.jit(fn, matmul="fusetrace", target=TARGETS[target], fallback="error")
+    lowered = jitted.lower(*arguments)
+    assert chains(lowered)
+    assert not lowered.library_calls
+    assert not any("matmul" in kernel.name for kernel in lowered.kernels)
+    assert_as_accurate_as_jax(jitted(*arguments), fn, case)
+
+
+@pytest.mark.parametrize("tile", [(64, 16, 4), (192, 48, 1), (128, 64, 2)])
+def test_other_tiles_and_split_sums_are_as_accurate(tile):
+    case = CASES["fully_masked_rows"]
+    pipeline = with_tiles(lambda geometry: (geometry.rows, geometry.columns, geometry.split) == tile)
+    jitted = ft.jit(case.training, pipeline=pipeline, matmul="fusetrace")
+    sections = [
+        node.section
+        for node in jitted.lower(case.others, *case.arguments()).stages["chains"].nodes
+        if isinstance(node, Chain)
+    ]
+    assert (*sections[0].tile, sections[0].parts) == tile
+    assert_as_accurate_as_jax(jitted(case.others, *case.arguments()), case.training, case)
+
+
+@pytest.mark.parametrize("name", ["capped_window", "packed_documents", "decode", "contrastive"])
+def test_the_interpreter_gives_a_chain_its_meaning(name):
+    case = CASES[name]
+    graph = ft.jit(case.training, matmul="fusetrace").lower(case.others, *case.arguments()).stages["chains"]
+    constants = jax.make_jaxpr(case.training)(case.others, *case.arguments()).consts
+    assert_as_accurate_as_jax(interpret(graph, [*constants, *case.others, *case.arguments()]), case.training, case)
+
+
+def tiles_walked(fn, *arguments):
+    """The share of the forward kernel's tiles that its spans hold."""
+    graph = (
+        ft.jit(fn, pipeline=with_tiles(lambda each: (each.rows, each.columns, each.split) == (64, 64, 1)))
+        .lower(*arguments)
+        .stages["chains"]
+    )
+    (chain,) = (node for node in graph.nodes if isinstance(node, Chain))
+    section = chain.section
+    if not section.masks:
+        return 1.0
+    lengths = chain.operands[section.inputs.index(section.values[section.span.length].buffer)]
+    (walked,) = interpret(Graph(graph.nodes[: lengths + 1], (lengths,)), arguments)
+    return float(np.mean(walked)) * 64 / section.columns.extent
+
+
+def masked(mask, fill=-1e30):
+    def fn(q, k, v, data):
+        i, j = jnp.arange(512)[:, None], jnp.arange(512)
+        return jax.nn.softmax(jnp.where(mask(i, j, data), (q @ k.T).astype(f32), fill)).astype(bf16) @ v
+
+    return fn
+
+
+@pytest.mark.parametrize(
+    ("fn", "share"),
+    [
+        (masked(lambda i, j, _: i >= j), 36 / 64),
+        (masked(lambda i, j, _: i >= j, fill=-1e4), 1.0),
+        (masked(lambda i, j, _: i > j), 43 / 64),  # The first row has only fills, so it is the mean of all values.
+        (masked(lambda i, j, _: jnp.abs(i - j) < 10), 22 / 64),
+        (masked(lambda i, j, ids: ids[:, None] == ids), 16 / 64),
+        (masked(lambda i, j, ids: j < 100 + ids[0]), 16 / 64),
+    ],
+)
+def test_wholly_masked_tiles_are_skipped_where_that_changes_nothing(fn, share):
+    x = jnp.zeros((512, 64), bf16)
+    assert tiles_walked(fn, x, x, x, jnp.arange(512) // 128) == share
+
+
+def layer(x, w):
+    return x + jax_causal(*jnp.split((x @ w).reshape(1, -1, 6, 32), 3, 2)).reshape(x.shape)
+
+
+def scanned(layer):
+    return lambda x, w: jnp.square(lax.scan(lambda x, w: (layer(x, w), None), x, w)[0].astype(f32)).sum()
+
+
+def two_layers(rng):
+    return jnp.asarray(rng.normal(size=(1, 300, 64)), bf16), jnp.asarray(rng.normal(size=(2, 64, 192)) / 8, bf16)
+
+
+def assert_near(got, wanted):
+    for ours, theirs in zip(got, wanted, strict=True):
+        assert error(ours, theirs) < 0.01 * np.linalg.norm(np.asarray(theirs, np.float64))
+
+
+@pytest.mark.parametrize("loss", [scanned(layer), scanned(jax.checkpoint(layer))], ids=["plain", "checkpoint"])
+def test_a_scan_over_layers_stacks_no_square(loss, rng):
+    arguments, gradient = two_layers(rng), jax.grad(loss, (0, 1))
+    assert largest_array(ft.jit(gradient).lower(*arguments)) < 2 * 300 * 300
+    assert_near(ft.jit(gradient)(*arguments), jax.jit(gradient)(*arguments))
+
+
+def test_the_gradient_of_a_jitted_function_saves_no_square(rng):
+    x, w = two_layers(rng)
+    result, pullback = jax.vjp(ft.jit(layer), x, w[0])
+    assert max(each.size for each in jax.tree.leaves(pullback)) < 300 * 300
+    assert_near(pullback(result), jax.vjp(layer, x, w[0])[1](result))
+
+
+def test_long_sequences_need_no_more_than_their_operands():
+    def loss(q, k, v):
+        return jax_causal(q, k, v).astype(f32).sum()
+
+    spec = jax.ShapeDtypeStruct((1, 131072, 8, 128), bf16)
+    lowered = ft.jit(jax.grad(loss, (0, 1, 2))).lower(spec, spec, spec, target="sm_90")
+    assert len(chains(lowered)) == 3
+    assert largest_array(lowered) == spec.size
+
+
+def test_a_cache_is_read_where_it_lies_and_split_over_the_gpu():
+    def fn(q, caches, layer, lengths):
+        return CASES["decode"].fn(q, caches[layer, 0], caches[layer, 1], lengths)
+
+    shapes = ((4, 1, 8, 128), bf16), ((3, 2, 4, 8192, 2, 128), bf16), ((), jnp.int32), ((4,), jnp.int32)
+    lowered = ft.jit(fn).lower(*(jax.ShapeDtypeStruct(*each) for each in shapes), target="sm_90")
+    (kernel,) = chains(lowered)
+    assert kernel.grid[0] > 100
+    assert sum(each.bytes_written for each in lowered.kernels) < 2**20
+
+
+def test_a_slice_of_a_stacked_cache_has_the_right_values(rng):
+    case = CASES["decode"]
+    q, k, v = case.arguments()
+    caches = jnp.stack([jnp.stack([v, k]), jnp.stack([k, v])])
+    fn = ft.jit(
+        lambda q, caches, layer: case.fn(q, caches[layer, 0], caches[layer, 1], *case.others), matmul="fusetrace"
+    )
+    assert_as_accurate_as_jax(fn(q, caches, 1), case.forward, case)
+
+
+@pytest.mark.parametrize(
+    ("between", "precision", "reason"),
+    [
+        (lambda s: jnp.cumsum(s, -1), None, "needs the elements between the products in memory"),
+        (lambda s: s + s.T, None, "pairs each element"),
+        (lambda s: s.astype(f32), "highest", "at the precision that it asks for"),
+    ],
+)
+def test_explain_says_which_line_stopped_a_chain(between, precision, reason):
+    def fn(q, k, v):
+        return jnp.dot(between(q @ k.T), v, precision=precision)
+
+    spec = jax.ShapeDtypeStruct((1024, 64), bf16)
+    lowered = ft.jit(fn).lower(spec, spec, spec, target="sm_90")
+    assert not chains(lowered)
+    (line,) = (each for each in lowered.explain().splitlines() if "is not chained" in each)
+    assert reason in line
+    assert line.count("test_chains.py") == 2
+
+
+def test_weights_that_are_returned_are_stored_and_the_rest_is_chained():
+    def fn(q, k, v):
+        weights = jax.nn.softmax(jnp.dot(q, k.T, preferred_element_type=f32) / 8).astype(q.dtype)
+        return weights @ v, weights
+
+    case = CASES["log_sum_exp"]._replace(fn=fn)
+    jitted = ft.jit(case.forward, matmul="fusetrace")
+    assert "gives a result of the function" in jitted.lower((), *case.arguments()).explain()
+    assert_as_accurate_as_jax(jitted((), *case.arguments()), case.forward, case)
+
+
+def test_matmul_xla_leaves_attention_alone():
+    specs = [jax.ShapeDtypeStruct(shape, bf16) for shape in qkv(queries=1024)]
+    assert ft.jit(causal(-1e9), matmul="xla").lower(*specs).library_calls == ["dot_general"] * 2
