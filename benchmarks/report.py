@@ -191,12 +191,10 @@ def _tiles(results: Row) -> list[str]:
 def _chains(results: Row) -> list[str]:
     lines = []
     for row in (row for row in results["rows"] if "candidates" in row):
-        for place, same in enumerate(zip(*(each["chains"] for each in row["candidates"]), strict=False)):
-            best = min(same, key=lambda each: each["us"])
-            tiles = (" x ".join(map(str, each["tile"])) for each in (same[0], best))
-            times = (number(each, 1) for each in (same[0]["estimate_us"], same[0]["us"], best["us"]))
-            lines.append([f"{row['name']}, chain {place}", *times, *tiles])
-    return [table(["Kernel", "Estimate µs", "Chosen", "Best", "Chosen tile and parts", "Best"], lines)]
+        chosen, best = row["candidates"][0], min(row["candidates"], key=lambda each: each["us"])
+        tiles = (", ".join("x".join(map(str, chain["tile"])) for chain in each["chains"]) for each in (chosen, best))
+        lines.append([row["name"], number(chosen["us"], 1), number(best["us"], 1), *tiles])
+    return [table(["Program", "Chosen µs", "Best µs", "Chosen rows x columns x parts", "Best"], lines)]
 
 
 def _models(results: Row) -> list[str]:

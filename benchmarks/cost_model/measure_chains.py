@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
@@ -60,7 +59,7 @@ def jitted(name: str, wish: Wish, *, tiny: bool = False) -> tuple[Any, list[jax.
 
 
 def chains_of(lowered: Any) -> list[Scheduled]:
-    """In the order in which they run."""
+    """In the program's order. XLA may run them in another, so only their total time is recorded."""
     works = (segment.work for segment in lowered.stages["bundle"].segments())
     return [work for work in works if isinstance(work.section, ChainSection)]
 
@@ -104,11 +103,9 @@ def _timed(name: str, chains: dict[Wish, list[Row]], settings: Settings) -> Row:
     def compiled(wish: Wish) -> Callable[[], Any]:
         return functools.partial(jitted(name, wish, tiny=settings.tiny)[0].lower(*args).compile(), *args)
 
-    with ThreadPoolExecutor(1) as thread:
-        calls = dict(zip(granted, thread.map(compiled, granted), strict=True))
+    calls = {wish: compiled(wish) for wish in granted}
     timings, candidates = device_times(calls, settings.repeats, settings.timer, MATMUL_REST_SECONDS), []
     for wish, timing in timings.items():
-        times = [each.us for each in timing.kernels if each.name.startswith("fusetrace_chain")]
-        timed = [chain | {"us": us} for chain, us in zip(chains[wish], times, strict=False)]
-        candidates.append({"wish": list(wish), "us": timing.us, "chains": timed})
+        in_chains = sum(each.us for each in timing.kernels if each.name.startswith("fusetrace_chain"))
+        candidates.append({"wish": list(wish), "us": timing.us, "chains_us": in_chains, "chains": chains[wish]})
     return {"candidates": candidates}

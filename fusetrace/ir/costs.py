@@ -73,6 +73,8 @@ class ChainCosts:
     """The waits and the shuffles of a step, during which a warpgroup does nothing else."""
     drag: float = 0.3
     """The share of the work that could overlap the busiest unit's, and does not."""
+    load_instructions: float = 5.0
+    """For an element of a bias or a mask that cannot be loaded together with its neighbour."""
     tile_cycles: float = 1200.0
     store_cycles: float = 6.0
     """For each column of a tile's results."""

@@ -40,6 +40,8 @@ _USES_PER_BYTE = 2
 """How many products an element of a stored operand can take part in, for each of its bytes, at the speed of memory."""
 _LARGE, _ROWS_BESIDE_UNPACKING = 1 << 24, 2
 """Computing so large an operand takes most of a thread's time. Tensor cores are better for any more rows than these."""
+_LARGE_STORED = 1 << 23
+"""The copy engine reads a 16-bit matrix of this size faster than threads that sum its columns do."""
 _REORDERING_STORED = 4
 """How much more it costs to reorder an array that is in memory than one that a kernel is about to write."""
 
@@ -105,9 +107,17 @@ def _is_thin(builder: Builder, node: Contract, groups: _Groups, has_shared_opera
     rows, columns = map(groups.size, groups.own)
     larger = node.operands[rows < columns]
     most = _USES_PER_BYTE * builder[larger].dtype.bits // 8 if _is_stored(builder, larger) else THIN
-    if formats and formats[0].bits <= 16 and builder[larger].size >= _LARGE and not has_shared_operand:
-        most = most if _is_stored(builder, larger) else _ROWS_BESIDE_UNPACKING
+    if formats and formats[0].bits <= 16 and not has_shared_operand:
+        if not _is_stored(builder, larger):
+            most = _ROWS_BESIDE_UNPACKING if builder[larger].size >= _LARGE else most
+        elif builder[larger].size >= _LARGE_STORED and _sums_down_columns(builder, node, groups, int(rows < columns)):
+            most = 0
     return min(rows, columns) <= min(most, THIN)
+
+
+def _sums_down_columns(builder: Builder, node: Contract, groups: _Groups, side: int) -> bool:
+    order = _order_in_memory(builder, node.operands[side], node.loops[side])
+    return not groups.batch and order[-1] not in groups.summed
 
 
 def _as_sum(builder: Builder, node: Contract, groups: _Groups) -> int:

@@ -97,7 +97,9 @@ def test_the_interpreter_gives_a_chain_its_meaning(name):
 def tiles_walked(fn, *arguments):
     """The share of the forward kernel's tiles that its spans hold."""
     graph = (
-        ft.jit(fn, pipeline=with_tiles(lambda each: (each.rows, each.columns, each.split) == (64, 64, 1)))
+        ft.jit(
+            fn, keep_unused=True, pipeline=with_tiles(lambda each: (each.rows, each.columns, each.split) == (64, 64, 1))
+        )
         .lower(*arguments)
         .stages["chains"]
     )
@@ -201,7 +203,7 @@ def test_a_slice_of_a_stacked_cache_has_the_right_values(rng):
     [
         (lambda s: jnp.cumsum(s, -1), None, "needs the elements between the products in memory"),
         (lambda s: s + s.T, None, "pairs each element"),
-        (lambda s: s.astype(f32), "highest", "at the precision that it asks for"),
+        (lambda s: s.astype(f32) * 1.1, "highest", "at the precision that it asks for"),
     ],
 )
 def test_explain_says_which_line_stopped_a_chain(between, precision, reason):

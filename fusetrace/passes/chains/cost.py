@@ -16,7 +16,7 @@ from fusetrace.passes.chains.geometry import WARP_ROWS, Geometry
 from fusetrace.passes.chains.parts import Parts
 from fusetrace.passes.contiguity import analyse_contiguity
 from fusetrace.passes.matmul.cost import peak_rate
-from fusetrace.passes.recomputation import LOAD_INSTRUCTIONS, instructions
+from fusetrace.passes.recomputation import instructions
 
 _SPECIAL_OPS = {
     "shifted_exp2": 1,
@@ -99,8 +99,11 @@ def _step_cycles(geometry: Geometry) -> float:
     values = [
         geometry.section.values[each] for each in parts.each_step if geometry.section.columns in parts.varies[each]
     ]
-    loads = sum(isinstance(value, Load) for value in values) - len(parts.sources)
-    issued = sum(map(instructions, values)) + len(parts.folds) + loads * LOAD_INSTRUCTIONS / 4
+    in_pairs = [each for each in parts.fetched.values() if each.inner == geometry.section.columns]
+    singly = len(set(parts.of_the_square).difference(each.load for each in in_pairs))
+    issued = (
+        sum(map(instructions, values)) + len(parts.folds) + len(parts.staged) / 2 + singly * costs.load_instructions
+    )
     special = sum(_SPECIAL_OPS.get(value.op, 0) for value in values if isinstance(value, MapValue))
     working = geometry.columns / 2 * max(issued, _SPECIAL_CYCLES * special)
     working += sum(geometry.width(each) / 2 for each in parts.sinks) * bool(parts.running)

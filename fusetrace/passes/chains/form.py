@@ -40,6 +40,8 @@ RULES: tuple[Callable[[Values, Sequence[int]], list[int]], ...] = (
     rules.swap_sums,
     rules.choose_instructions,
 )
+_DOUBT = 1.2
+"""The median error of a chain's estimate."""
 _PASS_US = 8.0
 """What a pass over the square costs besides its bytes: its launch, and the copies that lay out the products' operands."""
 
@@ -139,7 +141,7 @@ def _add_kernels(
     kernels = Kernels(builder, lifted, depths, root, target, prefers)
     replacements = kernels.add_all(tuple(region.stored.values()))
     apart = _time_apart(graph, region, lifted, target)
-    if root.matmul == "auto" and kernels.microseconds >= apart:
+    if root.matmul == "auto" and kernels.microseconds * _DOUBT >= apart:
         raise obstacle_at(
             root, f"would take about {kernels.microseconds:.0f} us in a chain, and takes {apart:.0f} without"
         )
@@ -162,5 +164,7 @@ def _time_apart(graph: Graph, region: Region, lifted: Lifted, target: Target) ->
     issued = root.size * sum(instructions(values[each]) for each in square) / WARP
     time += issued / (costs.issued_per_cycle * target.sm_count * target.cycles_per_us) / 2
     if any(isinstance(graph[each], Reduce) and graph[each].size * SHORTEST_SIDE <= root.size for each in region.sinks):
-        time += len(region.sources) * (2 * root.size * 4 / target.bytes_per_us + _PASS_US)
-    return time
+        return time + len(region.sources) * (2 * root.size * 4 / target.bytes_per_us + _PASS_US)
+    # A single product would also take in the work on its result, for which a chain needs another kernel.
+    read = (graph[each.node] for each in lifted.exports if each.node not in graph.outputs)
+    return time - sum(2 * each.nbytes / target.bytes_per_us for each in read)

@@ -11,8 +11,8 @@ from fusetrace.passes.chains.parts import Fetched, Parts, Product
 
 WARP_ROWS = 16
 _MOST_REGISTERS = 255
-_WORKING_REGISTERS, _FRAGMENT_REGISTERS, _REGISTERS_PER_LOAD = 20, 24, 2
-"""For addresses, counters and the element at hand; for `mma.sync`'s operands; and for each load in a step."""
+_WORKING_REGISTERS, _FRAGMENT_REGISTERS = 20, 24
+"""For addresses, counters and the element at hand; and for `mma.sync`'s operands."""
 _FETCHER_REGISTERS, _STAGER_REGISTERS = 24, 40
 _BARRIER_BYTES = 512
 _MOST_STAGES = 4
@@ -102,13 +102,15 @@ class Geometry:
         return own, (total - own * consumers) // WARPGROUP // 8 * 8
 
     def _demand(self, *, lags: bool) -> int:
+        """An estimate of what a consumer needs, which errs on the side of no spills."""
         parts, each_square = self.parts, self.columns // 2
-        kept = len(parts.reductions) * (4 if self.section.sums_columns else each_square)
-        fragments = sum(each_square * self.bits(sink) // 32 for sink in parts.sinks)
-        others = _WORKING_REGISTERS + (0 if self.is_hopper else _FRAGMENT_REGISTERS)
-        others += _REGISTERS_PER_LOAD * (len(parts.staged) + len(parts.fetched) - 2 * len(parts.sources))
         sums = len(parts.sources) * each_square + sum(self.width(sink) // 2 for sink in parts.sinks)
-        return sums + kept + (fragments if lags else 0) + others
+        kept = len(parts.reductions) * (4 if self.section.sums_columns else each_square)
+        # Without a lag, most of the rounded square takes the place of the square.
+        fragments = sum(each_square * self.bits(sink) // 32 for sink in parts.sinks) // (1 if lags else 3)
+        # ptxas starts some of a step's loads early.
+        loads = len(parts.staged) * each_square // 16 + len(parts.of_the_square) * each_square // 4
+        return sums + kept + fragments + loads + _WORKING_REGISTERS + (0 if self.is_hopper else _FRAGMENT_REGISTERS)
 
     def _fits(self, *, lags: bool) -> bool:
         return self._demand(lags=lags) <= (self.team_registers[0] or self.launch_registers)

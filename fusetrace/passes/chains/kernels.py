@@ -49,8 +49,10 @@ class Kernels:
                 apart = [[each for each in sinks if each not in later], *([each] for each in later)]
                 if not (later and all(self._add(each, notes) for each in apart)):
                     raise obstacle_at(self._root, "has operands too wide for a block's registers and shared memory")
-        copied = sum(self._builder[each].nbytes for each in self._arrays.copied)
-        self.microseconds += 2 * copied / self._target.bytes_per_us
+        costs, copies = self._target.costs, map(self._builder.__getitem__, self._arrays.copied)
+        self.microseconds += sum(
+            2 * each.nbytes / self._target.bytes_per_us + costs.matmul.combine_us for each in copies
+        )
         return {
             each.node: self._arrays.viewed(each.value, self._builder[each.node].shape, each.axes)
             for each in self._lifted.exports

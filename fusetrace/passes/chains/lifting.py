@@ -231,7 +231,7 @@ class _Lifter:
         values, (loops, side), dtype = self.values, self._loops(sink, node), format_of(self._graph, node)
         if dtype is None or values[square].dtype != F32:
             raise obstacle_at(node, "is not one that tensor cores take at the precision that it asks for")
-        other = self._operand(node.operands[side], tuple(loops[loop] for loop in node.loops[side]))
+        other = self._factor(node, side, loops)
         values.source = node.source
         if len(variables_in(self._kept[sink], self._region.axes)) == sum(len(each.terms) for each in self._kept[sink]):
             return values.reduce("add", values.map("mul", square, values.convert(other, F32)), axes)
@@ -297,17 +297,22 @@ class _Lifter:
         depth, dtype = depth_axis(depth_of(self._graph, node)), format_of(self._graph, node)
         summed = loop_extents(node, [self._graph[each] for each in node.operands])[len(at) :]
         loops = (*at, *unflatten(of(depth), summed))
-        factors = tuple(
-            self._operand(each, tuple(loops[loop] for loop in own))
-            for each, own in zip(node.operands, node.loops, strict=True)
-        )
+        factors = tuple(self._factor(node, side, dict(enumerate(loops))) for side in (0, 1))
         assert dtype is not None
         return self.values.add(
             DotValue(dtype=F32, operands=factors, axes=(depth,), formats=(dtype, dtype), source=node.source)
         )
 
+    def _factor(self, node: Contract, side: int, loops: dict[int, Index]) -> int:
+        """An operand of a product. It may be broadcast along batch axes, and along any other it is stored in full."""
+        own, at = node.loops[side], tuple(loops[loop] for loop in node.loops[side])
+        value = self._operand(node.operands[side], at)
+        needed = (loops[loop] for loop in own if loop >= len(node.shape) or loop not in node.loops[1 - side])
+        is_whole = all(index.variables <= self.values.varies[value] for index in needed)
+        return value if is_whole else self._leaf(node.operands[side], at)
+
     def _operand(self, node_id: int, at: Coordinates) -> int:
-        """Of a product, in the type that it is stored in."""
+        """In the type that it is stored in."""
         node = self._graph[node_id]
         if node_id in self._region.at:
             raise obstacle_at(node, "is an operand of a product that it also meets")
@@ -317,7 +322,7 @@ class _Lifter:
             return self._operand(node.operands[0], at)
         if cut := cut_in([flatten(at, node.shape)], self._region.axes):
             raise NeedsCut(*cut)
-        return self.value(node_id, at) if isinstance(node, Constant) else self._leaf(node_id, at)
+        return self._leaf(node_id, at)
 
     def _leaf(self, node_id: int, at: Coordinates) -> int:
         node = self._graph[node_id]

@@ -103,7 +103,7 @@ class _Bounds:
                 return 0
             case "mul" if bounds[0] and (scale := values.number(operands[1]) or 0) > 0:
                 return bounds[0] * scale
-            case "convert":
+            case "convert" | "round_to_tf32":
                 return bounds[0]
             case "fast_div" if bounds[0] == 0:
                 return 0

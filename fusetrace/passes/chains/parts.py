@@ -74,6 +74,10 @@ class Parts:
         selects = (value for _, value in section.of_kind(MapValue) if value.op == "select")
         self.selects_by_masks = any(value.operands[0] in section.masks for value in selects)
         """Otherwise its masks only look for fills in a bias, which seldom has any."""
+        self.of_the_square = [
+            each for each, _ in section.of_kind(Load) if {section.rows, section.columns} <= set(self.varies[each])
+        ]
+        """Loads such as a bias's."""
         self.fetched = {each.load: each for each in self._fetched()}
         self.staged = [
             value_id
@@ -103,10 +107,9 @@ class Parts:
             if sink.right not in early:
                 yield self._operand(sink.right, columns, sink.depth, "late")
         for value_id, load in self.section.of_kind(Load):
-            if {rows, columns} <= set(self.varies[value_id]) and 8 <= load.dtype.bits <= 32:
-                for inner, outer in ((columns, rows), (rows, columns)):
-                    if can_fetch(load.index, load.dtype.bits, inner, outer):
-                        yield Fetched(value_id, inner, outer, load.index, self._ring(value_id, "elements"))
+            for inner, outer in ((columns, rows), (rows, columns)) if value_id in self.of_the_square else ():
+                if 8 <= load.dtype.bits <= 32 and can_fetch(load.index, load.dtype.bits, inner, outer):
+                    yield Fetched(value_id, inner, outer, load.index, self._ring(value_id, "elements"))
 
     def _operand(self, value_id: int, lines: Var, depth: Var, ring: RingName) -> Fetched:
         load = self.section.values[value_id]

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from fusetrace.ir.dtypes import BOOL, F16, F32
+from fusetrace.ir.dtypes import BF16, BOOL, F16, F32, DType
 from fusetrace.ir.index import Var
 from fusetrace.ir.section import DotValue, MapValue, ReduceValue, Value
 from fusetrace.passes.chains.factors import Factoriser, Factors
@@ -183,11 +183,24 @@ def swap_sums(values: Values, roots: Sequence[int]) -> list[int]:
             return None
         product = values.add(replace(dot, operands=(weight, inner), axes=total.axes, source=total.source))
         # The source's terms were rounded like this, and in a sharp row the two results must cancel.
-        factor = values.convert(values.convert(outer, dot.formats[0]), F32)
-        factor = values.map("round_to_tf32", factor) if dot.formats[0] == F32 else factor
-        return values.reduce("add", values.map("mul", factor, product), dot.axes)
+        factor = _rounded(values, values.convert(outer, F32), dot.formats[0])
+        result = values.reduce("add", values.map("mul", factor, product), dot.axes)
+        if factoriser.of(weight).square.total() > 1 or factoriser.of(weight).thin:
+            return result
+        # The new product rounds the weights. Positive ones are scaled back to their own total, so that the error does
+        # not grow with what all of `b` has in common. That error would have one sign all along a row.
+        whole, rounded = (
+            values.reduce("add", each, total.axes) for each in (weight, _rounded(values, weight, dot.formats[0]))
+        )
+        has_any = values.map("ne", rounded, values.literal(0))
+        return values.map("select", has_any, values.map("mul", result, values.map("div", whole, rounded)), result)
 
     return values.rewritten(roots, rule)
+
+
+def _rounded(values: Values, operand: int, dtype: DType) -> int:
+    """As tensor cores take it in this format, and a float32 again."""
+    return values.map("round_to_tf32", operand) if dtype == F32 else values.convert(values.convert(operand, dtype), F32)
 
 
 def choose_instructions(values: Values, roots: Sequence[int]) -> list[int]:
@@ -217,7 +230,10 @@ def running_maximum(values: Values, fold: int) -> int | None:
         and (isinstance(value, DotValue) or (isinstance(value, ReduceValue) and value.reducer.is_sum))
     ):
         return None
-    factors = Factoriser(values).of(value.operands[0])
+    term = value.operands[0]
+    while values.op(term) in ("convert", "round_to_tf32") and values[term].dtype in (F32, BF16, F16):
+        term = values[term].operands[0]
+    factors = Factoriser(values).of(term)
     if len(exponentials := _exponentials(values, factors)) != 1:
         return None
     highest = values[values[exponentials[0]].operands[1]].operands[0]

@@ -10,7 +10,7 @@ from fusetrace.ir.analyses import VECTOR_BITS, Contiguity
 from fusetrace.ir.dtypes import BF16
 from fusetrace.ir.index import Var
 from fusetrace.ir.schedule import Schedule, Tiling, folded_by
-from fusetrace.ir.section import Access, FoldValue, Load, MapValue, Section, Value
+from fusetrace.ir.section import Access, FoldValue, Load, MapValue, ScanValue, Section, Value
 from fusetrace.ir.spread import spread
 from fusetrace.ir.tensor_cores import WARPGROUP
 from fusetrace.passes.kernel.pairs import PAIRED_OPS
@@ -116,7 +116,9 @@ class _Workload:
             work[is_serial and not crosses_steps] += across
             # Each step folds its own elements first, into states of its own.
             registers += own * fold.reducer.words * (1 + crosses_steps)
-            scratch += (threads.parts > 1) * 4 * fold.reducer.words * own * (schedule.threads // threads.lanes) * 2
+            # A scan has slots for each of a thread's vectors.
+            lines = own * math.prod(schedule.tilings[number].rep for number in folded if isinstance(fold, ScanValue))
+            scratch += (threads.parts > 1) * 4 * fold.reducer.words * lines * (schedule.threads // threads.lanes) * 2
         registers += streamed * (1 + schedule.prefetch)
         return Demand(work[True], work[False], math.ceil(registers), 4 * streamed, scratch)
 
