@@ -15,6 +15,7 @@ from fusetrace.ir.interpreter import interpret
 from fusetrace.ir.nodes import Graph
 from fusetrace.ir.plan import Launch
 from fusetrace.passes.chains.form import form_chains
+from fusetrace.passes.control_flow.carries import input_count
 from tests.passes.chain_cases import CASES, bf16, causal, f16, f32, jax_causal, qkv
 from tests.passes.matmul_cases import TARGETS
 
@@ -97,9 +98,7 @@ def test_the_interpreter_gives_a_chain_its_meaning(name):
 def tiles_walked(fn, *arguments):
     """The share of the forward kernel's tiles that its spans hold."""
     graph = (
-        ft.jit(
-            fn, keep_unused=True, pipeline=with_tiles(lambda each: (each.rows, each.columns, each.split) == (64, 64, 1))
-        )
+        ft.jit(fn, pipeline=with_tiles(lambda each: (each.rows, each.columns, each.split) == (64, 64, 1)))
         .lower(*arguments)
         .stages["chains"]
     )
@@ -108,7 +107,7 @@ def tiles_walked(fn, *arguments):
     if not section.masks:
         return 1.0
     lengths = chain.operands[section.inputs.index(section.values[section.span.length].buffer)]
-    (walked,) = interpret(Graph(graph.nodes[: lengths + 1], (lengths,)), arguments)
+    (walked,) = interpret(Graph(graph.nodes[: lengths + 1], (lengths,)), arguments[: input_count(graph)])
     return float(np.mean(walked)) * 64 / section.columns.extent
 
 

@@ -64,7 +64,8 @@ def chain_time(geometry: Geometry, contiguity: Contiguity) -> float:
     across = geometry.column_tiles if section.sums_columns else 1
     longest = math.prod(axis.extent for axis in geometry.outer_axes) * across / geometry.split
     # Masks are taken to hide half of the square, less the tiles that their edge crosses.
-    edge = (geometry.rows * geometry.is_skewed + geometry.columns) / 2 / section.columns.extent
+    overhang = geometry.rows - math.gcd(geometry.rows, geometry.columns) if geometry.is_skewed else 0
+    edge = (geometry.columns + overhang) / 2 / section.columns.extent
     share = min(1.0, 0.5 + edge) if geometry.parts.selects_by_masks else 1.0
     steps, results = longest * share, contiguity.footprint(Store) / section.parts
     stored = sum(geometry.width(sink) for sink in geometry.parts.sinks) if section.sums_columns else geometry.columns
