@@ -1,6 +1,6 @@
 """What a chain means, in JAX. Each value is an array with all the section's axes, of extent 1 where it is broadcast."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -14,7 +14,13 @@ from fusetrace.ir.nodes import position_var
 from fusetrace.ir.ops import OPS
 from fusetrace.ir.section import Coordinate, DotValue, Literal, Load, MapValue, Position, ReduceValue, Store, Value
 
-_REDUCTIONS = {"add": jnp.sum, "max": jnp.max, "min": jnp.min, "and": jnp.all, "or": jnp.any}
+_REDUCTIONS: dict[str, Callable[..., Any]] = {
+    "add": jnp.sum,
+    "max": jnp.max,
+    "min": jnp.min,
+    "and": jnp.all,
+    "or": jnp.any,
+}
 
 
 def evaluate_chain(chain: Chain, operands: Sequence[Any]) -> tuple[Any, ...]:

@@ -143,9 +143,13 @@ CASES = {
     "misaligned_bias": Case(attention(lambda s, i, j, b: s + b[:, :, None]), (*qkv(2, 75), (1, 2, 75, 75))),
     "dropout": Case(attention(softmax=with_dropout), qkv(queries=100, heads=1)),
     "packed_documents": Case(
-        attention(documents), qkv(2, 400, heads=1), others=(jnp.sort(np.random.default_rng(2).integers(0, 4, (2, 400))),)
+        attention(documents),
+        qkv(2, 400, heads=1),
+        others=(jnp.sort(np.random.default_rng(2).integers(0, 4, (2, 400))),),
     ),
-    "mask_from_data": Case(attention(lambda s, i, j, m: jnp.where(m, s, -1e9)), qkv(1, 144, 208), others=(random_mask,)),
+    "mask_from_data": Case(
+        attention(lambda s, i, j, m: jnp.where(m, s, -1e9)), qkv(1, 144, 208), others=(random_mask,)
+    ),
     "added_mask_from_data": Case(
         attention(lambda s, i, j, m: s + m),
         qkv(2, 272),
@@ -163,10 +167,10 @@ CASES = {
     "decode_of_several_tokens": Case(by_lengths(-1e30), qkv(1, 3, 900, 4, 1), others=(lengths[:1],)),
     "no_softmax": Case(attention(lambda s, i, j: s * (i >= j), lambda s: jnp.square(jax.nn.relu(s)) / 200), qkv()),
     "sigmoid": Case(attention(lambda s, i, j: jnp.where(i >= j, s - 4, -1e9), jax.nn.sigmoid), qkv()),
-    "narrow_mlp": Case(
-        lambda x, u, b, w: jax.nn.gelu(x @ u / 8 + b) @ w, ((600, 64), (64, 256), (256,), (256, 64))
+    "narrow_mlp": Case(lambda x, u, b, w: jax.nn.gelu(x @ u / 8 + b) @ w, ((600, 64), (64, 256), (256,), (256, 64))),
+    "gated_mlp": Case(
+        lambda x, g, u, w: (jax.nn.silu(x @ g / 8) * (x @ u)) @ w, ((300, 32), *[(32, 192)] * 2, (192, 32))
     ),
-    "gated_mlp": Case(lambda x, g, u, w: (jax.nn.silu(x @ g / 8) * (x @ u)) @ w, ((300, 32), *[(32, 192)] * 2, (192, 32))),
     "gaussian_kernel": Case(gaussian_kernel, ((200, 32), (300, 32), (300, 4))),
     "contrastive": Case(contrastive, ((200, 64), (200, 64))),
-}  # fmt: skip
+}

@@ -2,8 +2,8 @@
 
 Left alone, JAX saves nearly every intermediate, and each is a store that a fused kernel would not have needed.
 We save the results of library calls and reductions, and recompute the elementwise work between them, whatever
-it costs: a residual holds its memory until the backward pass, which limits the size of a model. The square of a chain of
-products is computed again too, with its reductions, so that the backward pass's kernels can keep it on chip.
+it costs: a residual holds its memory until the backward pass, which limits the size of a model. The square of a chain
+of products is computed again too, with its reductions, so that the backward pass's kernels can keep it on chip.
 """
 
 import functools
@@ -137,7 +137,7 @@ def _nested(eqns: Iterable[core.JaxprEqn]) -> Iterator[core.JaxprEqn]:
 
 def _square_sizes(eqns: Iterable[core.JaxprEqn]) -> frozenset[int]:
     """The sizes of the products that are likely to be chained: some other product has an operand of that size."""
-    products = [
+    products: list[tuple[list[Any], Mapping[str, Any]]] = [
         ([var.aval for var in eqn.invars], eqn.params) for eqn in _nested(eqns) if eqn.primitive.name == "dot_general"
     ]
     read = {aval.size for avals, _ in products for aval in avals}

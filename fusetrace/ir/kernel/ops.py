@@ -227,8 +227,8 @@ class DotOp(IndexedOp):
     Where a guard fails, it overwrites the sums. A thread's four digits in their layout count its strips of rows and
     their groups of 8 columns, then two rows that are 8 apart, and two neighbouring columns.
 
-    The left operand may instead be float32s in such a layout, which are rounded to the type of the right one. For tf32,
-    the right one's terms must then be in the order of `interleaved`.
+    The left operand may instead be float32s in such a layout, which are rounded to the type of the right one. For
+    tf32, the right one's terms must then be in the order of `interleaved`.
     """
 
     row: Index

@@ -95,9 +95,9 @@ class Arrays:
         """A load of the value that tensor cores can take: the value itself if it is one, or else that of a copy."""
         value, is_interleaved = self._values[value_id], sums_lines and dtype == F32
         orders = [(depth, lines)] if dtype == F32 else [(depth, lines), (lines, depth)]
-        if isinstance(value, Load) and value.dtype == dtype and not is_interleaved:
-            if any(can_fetch(value.index, dtype.bits, *order) for order in orders):
-                return value_id
+        is_usable = isinstance(value, Load) and any(can_fetch(value.index, dtype.bits, *order) for order in orders)
+        if is_usable and value.dtype == dtype and not is_interleaved:
+            return value_id
         inner, outer = (lines, depth) if is_interleaved else (depth, lines)
         axes = (*self.in_order(self._values.varies[value_id] - {lines, depth}), outer, inner)
         whole = self.over(self._values.convert(value_id, dtype), axes)

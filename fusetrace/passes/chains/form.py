@@ -43,7 +43,7 @@ RULES: tuple[Callable[[Values, Sequence[int]], list[int]], ...] = (
 _DOUBT = 1.2
 """The median error of a chain's estimate."""
 _PASS_US = 8.0
-"""What a pass over the square costs besides its bytes: its launch, and the copies that lay out the products' operands."""
+"""What a pass over the square costs besides its bytes: its launch, and copies that lay out the operands."""
 
 
 def form_chains(graph: Graph, target: Target, prefers: Preference = lambda _: True) -> Graph:
@@ -61,7 +61,8 @@ def form_chains(graph: Graph, target: Target, prefers: Preference = lambda _: Tr
         except Obstacle as obstacle:
             obstacles[root] = str(obstacle)
 
-    builder, depths, replacements = _builder_of(graph), _depths(graph, [region for region, _ in found]), {}
+    builder, depths = _builder_of(graph), _depths(graph, [region for region, _ in found])
+    replacements: dict[int, int] = {}
     for region, lifted in found:
         try:
             replacements |= _add_kernels(builder, graph, region, lifted, depths, target, prefers)

@@ -154,7 +154,7 @@ class Geometry:
 
     @computed_once
     def pairs_rows(self) -> bool:
-        """A block then takes a tile of rows and its mirror image. Under a triangular mask, all pairs take equally long."""
+        """A block then takes a tile of rows and its mirror image. Under a triangular mask, all pairs are alike."""
         return self.is_skewed and self.tile_count > self.target.sm_count
 
     @computed_once

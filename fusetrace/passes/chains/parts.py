@@ -22,8 +22,8 @@ class Fetched(NamedTuple):
     inner: Var
     """The tile's contiguous axis."""
     outer: Var
-    index: Index
-    """The load's, as if interleaved terms were in their own order."""
+    address: Index
+    """The load's index, as if interleaved terms were in their own order."""
     ring: RingName
 
 

@@ -184,7 +184,7 @@ def picked_axis(node: View | Gather, operand: Node) -> int | None:
     for axis in reversed(range(len(operand.shape))):
         others = [index for number, index in enumerate(node.index) if number != axis and operand.shape[number] > 1]
         covers = sorted(map(str, others)) == sorted(map(str, own)) and node.size * operand.shape[axis] == operand.size
-        is_plain = node.index[axis].is_bare and node.index[axis].is_linear or isinstance(node, View)
+        is_plain = (node.index[axis].is_bare and node.index[axis].is_linear) or isinstance(node, View)
         if covers and is_plain and operand.shape[axis] > 1 and node.dtype in (*NARROW, F32):
             return axis
     return None

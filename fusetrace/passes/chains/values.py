@@ -78,7 +78,7 @@ class Values:
         return float(value.dtype.from_bits(value.bits)) if isinstance(value, Literal) else None
 
     def upstream(self, roots: Iterable[int], stop: Callable[[int], bool] = lambda _: False) -> list[int]:
-        """The roots and all that they are computed from, in order. It does not look behind values where `stop` holds."""
+        """The roots and all that they are computed from, in order, but nothing behind a value where `stop` holds."""
         found: set[int] = set()
         pending = list(roots)
         while pending:

@@ -1,4 +1,4 @@
-"""The gradient of a scan stacks what each trip's backward pass needs. The squares of chains are computed again instead."""
+"""A scan's gradient stacks what each trip's backward pass needs. The squares of chains are computed again instead."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -75,7 +75,7 @@ def _plans(graph: Graph) -> Iterator[_Plan]:
 
 
 def _repeatable(body: Graph) -> tuple[set[int], set[int]]:
-    """The nodes that a chain would compute on chip anyway, and those of them that are made from a square and as large."""
+    """The nodes that a chain would compute on chip anyway, and those of them that are of its square."""
     repeatable: set[int] = set()
     squares: set[int] = set()
     for root in roots(Finder(body)):

@@ -24,7 +24,7 @@ def index_chain(scheduled: Scheduled, target: Target) -> AddressedChain:
 
 
 def _operand(geometry: Geometry, fetched: Fetched) -> Operand:
-    """The coordinates are in terms of the section's axes, of which the rows and the columns stand for a tile's first."""
+    """The coordinates are in terms of the section's axes. The rows and the columns stand for a tile's first."""
     section, tile, (inner, outer) = geometry.section, geometry.tile_of(fetched), (fetched.inner, fetched.outer)
     load = section.values[fetched.load]
     assert isinstance(load, Load)
@@ -36,18 +36,18 @@ def _operand(geometry: Geometry, fetched: Fetched) -> Operand:
     scale, vector = load.dtype.bits // dtype.bits, 8 * _VECTOR_BYTES // load.dtype.bits
 
     # All other axes share one dimension, whose stride divides all of theirs.
-    rest = Index(fetched.index.substitute({inner: ZERO, outer: ZERO}).terms)
+    rest = Index(fetched.address.substitute({inner: ZERO, outer: ZERO}).terms)
     stride = math.gcd(*(factor for _, factor in rest.terms)) or vector
     tensor_map = TensorMap(
         section.inputs.index(load.buffer),
         dtype,
-        offset=fetched.index.constant * scale,
+        offset=fetched.address.constant * scale,
         extents=(
-            round_up(inner.extent, 8 if fetched.index != load.index else 1) * scale,
+            round_up(inner.extent, 8 if fetched.address != load.index else 1) * scale,
             outer.extent,
             rest.high // stride + 1,
         ),
-        strides=(1, (fetched.index.stride(outer) or vector) * scale, stride * scale),
+        strides=(1, (fetched.address.stride(outer) or vector) * scale, stride * scale),
         box=(tile.row_length * scale, tile.lines),
     )
     first_inner, first_outer = (of(axis) if axis in section.square_axes else ZERO for axis in (inner, outer))

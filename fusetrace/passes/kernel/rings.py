@@ -104,4 +104,5 @@ def _lags(body: Sequence[KernelOp], ring: Ring) -> bool:
 
 def _next_await(ops: Sequence[KernelOp], start: int) -> int:
     """In a loop's body, it may be that of the next trip."""
-    return next(number for number in (*range(start, len(ops)), *range(start)) if isinstance(ops[number], AwaitOp))
+    numbers = [number for number, op in enumerate(ops) if isinstance(op, AwaitOp)]
+    return next((number for number in numbers if number >= start), numbers[0])

@@ -73,10 +73,10 @@ class Producer:
         line = of(run) * lines_at_once + thread // _CHUNKS_IN_A_ROW
         term = of(slab) * tile.row_length + thread % _CHUNKS_IN_A_ROW * vector
         outer, inner = point.at.get(fetched.outer, ZERO) + line, point.at.get(fetched.inner, ZERO) + term
-        stored = round_up(fetched.inner.extent, 8 if fetched.index != load.index else 1)
+        stored = round_up(fetched.inner.extent, 8 if fetched.address != load.index else 1)
         copy = AsyncCopyOp(
             operands=(self._walk.shared[fetched.load], array(load.buffer)),
-            index=fetched.index.substitute(point.at | {fetched.outer: outer, fetched.inner: inner}),
+            index=fetched.address.substitute(point.at | {fetched.outer: outer, fetched.inner: inner}),
             guards=open_guards([Guard(outer, 0, fetched.outer.extent), Guard(inner, 0, stored)]),
             address=tile.address(line, term),
         )
