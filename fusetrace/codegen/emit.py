@@ -12,6 +12,7 @@ from fusetrace.codegen.routine import define_routine, uses_atomic_add
 from fusetrace.codegen.scalar import prelude_files
 from fusetrace.codegen.tensor_cores import define_wgmma, wgmma_name
 from fusetrace.ir.dtypes import DType
+from fusetrace.ir.index import ceil_div
 from fusetrace.ir.kernel.ops import AccumulateOp, DotOp, KernelOp, MapOp, PairOp, StoreOp, TeamOp, walk
 from fusetrace.ir.kernel.routine import Routine
 from fusetrace.ir.nodes import Graph, Map, Reducer, Scatter
@@ -122,7 +123,7 @@ def _launch_bounds(routines: Sequence[Routine], threads: int, target: Target) ->
     to be resident all at once takes twice as long if even one block does not fit.
     """
     wanted = threads * max(routine.registers for routine in routines)
-    per_sm = -(-sum(routine.grid.blocks for routine in routines) // target.sm_count)
+    per_sm = ceil_div(sum(routine.grid.blocks for routine in routines), target.sm_count)
     fits = per_sm * wanted <= target.registers_per_sm and per_sm * threads <= target.threads_per_sm // 2
     needs_telling = threads >= _SMALLEST_BOUND_BLOCK and per_sm * threads * _USUAL_LIMIT != target.registers_per_sm
     if (per_sm == 1 or (fits and needs_telling)) and not any(routine.grid.grows for routine in routines):

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from fusetrace.ir.caching import HashedOnce, computed_once
-from fusetrace.ir.index import Var
+from fusetrace.ir.index import Var, ceil_div
 from fusetrace.ir.section import Access, Buffer, Section, StoreParts, format_value
 
 VECTOR_BITS = 128
@@ -107,7 +107,7 @@ def byte_range(access: Access, pattern: AccessPattern) -> ByteRange:
     first, size = max(access.index.low, 0), access.buffer.size
     end = size if parts > 1 else min(access.index.high + 1, size)
     bits = access.dtype.bits
-    return ByteRange(first * bits // 8, -(-end * bits // 8), pattern.footprint * parts, access.operands)
+    return ByteRange(first * bits // 8, ceil_div(end * bits, 8), pattern.footprint * parts, access.operands)
 
 
 def joint_footprint(ranges: Iterable[ByteRange]) -> int:

@@ -17,7 +17,7 @@ from fusetrace.ir.chain_interpreter import evaluate_chain
 from fusetrace.ir.control_flow import run_control_flow
 from fusetrace.ir.dot_general import DotGeneral
 from fusetrace.ir.foldable_views import Step, as_rows, as_steps
-from fusetrace.ir.index import Index, Var, flatten
+from fusetrace.ir.index import Index, Var, ceil_div, flatten
 from fusetrace.ir.nodes import (
     Call,
     Concat,
@@ -219,7 +219,7 @@ def _reduce(node: Fold, operands: Sequence[Any]) -> Any:
     identities = tuple(np.asarray(identity.value) for identity in node.reducer.identities)
     combine = partial(_combine, node.reducer.body)
     while length > _FOLD_FAN_IN:
-        length, missing = -(-length // _FOLD_FAN_IN), -length % _FOLD_FAN_IN
+        length, missing = ceil_div(length, _FOLD_FAN_IN), -length % _FOLD_FAN_IN
         padding = [(0, missing, 0)] + [(0, 0, 0)] * len(rest)
         groups = tuple(
             lax.pad(value, identity, padding).reshape(length, _FOLD_FAN_IN, *rest)

@@ -10,7 +10,7 @@ from typing import Any, Literal, Self
 
 from fusetrace.ir.caching import HashedOnce, computed_once
 from fusetrace.ir.dtypes import DType
-from fusetrace.ir.index import Guard, Index, Var, of
+from fusetrace.ir.index import Guard, Index, Var, ceil_div, of
 from fusetrace.ir.printer import bracketed, clamped, format_graph, id_list
 
 Shape = tuple[int, ...]
@@ -50,7 +50,7 @@ class Node:
 
     @computed_once
     def nbytes(self) -> int:
-        return -(-self.size * self.dtype.bits // 8)
+        return ceil_div(self.size * self.dtype.bits, 8)
 
     def changed(self, **changes: Any) -> Self:
         """With other `operands` or another `source`. It is many times faster than `dataclasses.replace`."""

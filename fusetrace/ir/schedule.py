@@ -6,7 +6,7 @@ from typing import Literal
 
 from fusetrace.ir.analyses import Broadcast, Contiguity
 from fusetrace.ir.caching import HashedOnce
-from fusetrace.ir.index import Var
+from fusetrace.ir.index import Var, round_up
 from fusetrace.ir.section import FoldValue, Section
 
 Piece = Literal["step", "block", "rank", "rep", "thread", "lane"]
@@ -162,7 +162,7 @@ def greatest_shift(schedule: Schedule, number: int) -> int:
 
 def tile_side(tiling: Tiling) -> int:
     """The tile's length, without the vectors that lie wholly beyond the end of the axes."""
-    return min(tiling.tile, -(-tiling.extent // tiling.lane) * tiling.lane)
+    return min(tiling.tile, round_up(tiling.extent, tiling.lane))
 
 
 def piece_name(piece: Piece) -> str:

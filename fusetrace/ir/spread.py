@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 
+from fusetrace.ir.index import ceil_div
 from fusetrace.ir.target import WARP
 
 _DIRECT_READS = 48
@@ -16,7 +17,7 @@ def folds_by_warp(parts: int, lanes: int) -> bool:
 
 def shares_final_fold(parts: int, words_per_thread: int, lanes: int) -> bool:
     """Whether partial results in shared memory are folded once by the block, rather than by every thread."""
-    reads = -(-parts // WARP) if folds_by_warp(parts, lanes) else parts
+    reads = ceil_div(parts, WARP) if folds_by_warp(parts, lanes) else parts
     return reads * words_per_thread > _DIRECT_READS and parts > 2
 
 

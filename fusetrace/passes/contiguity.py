@@ -3,7 +3,7 @@
 import math
 
 from fusetrace.ir.analyses import VECTOR_BITS, AccessPattern, Broadcast, Contiguity
-from fusetrace.ir.index import Index, Remainder, Var
+from fusetrace.ir.index import Index, Remainder, Var, ceil_div
 from fusetrace.ir.section import Access, Section
 
 
@@ -19,7 +19,7 @@ def _pattern(broadcast: Broadcast, value_id: int, access: Access) -> AccessPatte
     }
     strides = {axis: None if axis in through_positions else access.index.stride(axis) for axis in axes}
     points = math.prod(axis.extent for axis in broadcast.varies[value_id])
-    footprint = -(-min(points, access.buffer.size) * bits // 8)
+    footprint = ceil_div(min(points, access.buffer.size) * bits, 8)
 
     runs = {axis: _local_run(access.index, axis) for axis in axes if axis not in through_positions}
     near = [axis for axis, (step, _) in runs.items() if 0 < step * bits < 256]

@@ -12,7 +12,7 @@ from dataclasses import replace
 from fusetrace.ir import reducers
 from fusetrace.ir.builder import Builder
 from fusetrace.ir.dtypes import BOOL, F32, F64
-from fusetrace.ir.index import Guard
+from fusetrace.ir.index import Guard, ceil_div
 from fusetrace.ir.nodes import (
     Call,
     Constant,
@@ -275,7 +275,7 @@ def _scan_in_chunks(builder: Builder, node: Scan, target: Target) -> int | None:
     busy_sms = lines if is_innermost else lines // _COALESCED_RUN
     if length <= 4 * chunk or 2 * busy_sms >= target.sm_count:
         return None
-    chunks = -(-length // chunk)
+    chunks = ceil_div(length, chunk)
     split = (*node.shape[:axis], chunks, chunk, *node.shape[axis + 1 :])
     pieces = [
         builder.reshape(_shifted(builder, operand, identity, axis, chunks * chunk, 0), split)

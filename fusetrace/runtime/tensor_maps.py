@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from fusetrace.errors import KernelError
+from fusetrace.ir.index import round_up
 from fusetrace.ir.tensor_cores import TensorMap
 
 MAP_BYTES = 128
@@ -24,7 +25,7 @@ class TensorMaps:
     def at(self, addresses: Sequence[int]) -> tuple[int, object]:
         """The address of a copy of the maps for these buffers, and the object that keeps that copy alive."""
         memory = ctypes.create_string_buffer(len(self.encoded) + _ALIGNMENT)
-        start = -(-ctypes.addressof(memory) // _ALIGNMENT) * _ALIGNMENT
+        start = round_up(ctypes.addressof(memory), _ALIGNMENT)
         ctypes.memmove(start, self.encoded, len(self.encoded))
         for number, (buffer, offset) in enumerate(self.places):
             own = self._api.CUtensorMap(_ptr=start + number * MAP_BYTES)

@@ -11,7 +11,7 @@ import numpy as np
 
 from fusetrace.ir.builder import Builder
 from fusetrace.ir.dtypes import BOOL, U8
-from fusetrace.ir.index import ZERO, Guard, Index, flatten
+from fusetrace.ir.index import ZERO, Guard, Index, ceil_div, flatten
 from fusetrace.ir.nodes import Reducer, Shape, coordinates, plain_monoid
 from fusetrace.ir.reducers import arg_extreme, make_reducer
 from fusetrace.tracer.equation import Equation, Inexpressible, Rule
@@ -182,7 +182,7 @@ def select_and_scatter_add(b: Builder, eq: Equation) -> int:
     source, operand = eq.operands
     windows = Windows.of(eq, eq.shape, b[source].shape)
     sizes = [axis.size for axis in windows.axes]
-    shape, own, steps_back = _extended(eq.shape, [-(-axis.size // axis.stride) for axis in windows.axes])
+    shape, own, steps_back = _extended(eq.shape, [ceil_div(axis.size, axis.stride) for axis in windows.axes])
     covering, within, guards = [], [], []
     for axis, at, back in zip(windows.axes, own, steps_back, strict=True):
         covering.append((at + axis.padding) // axis.stride - back)

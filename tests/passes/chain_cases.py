@@ -165,6 +165,8 @@ CASES = {
     "decode": Case(by_lengths(-1e30), qkv(3, 1, 700, 4, 1, 128), others=(lengths,)),
     "decode_of_single_heads": Case(by_lengths(-1e30), qkv(3, 1, 700, 1), others=(lengths,)),
     "decode_of_several_tokens": Case(by_lengths(-1e30), qkv(1, 3, 900, 4, 1), others=(lengths[:1],)),
+    "two_in_a_row": Case(lambda q, k, v: jax_causal(jax_causal(q, k, v), v, k), qkv(heads=1)),
+    "weights_in_eight_bits": Case(attention(softmax=lambda s: jax.nn.softmax(s).astype(jnp.float8_e5m2)), qkv(1, 16)),
     "no_softmax": Case(attention(lambda s, i, j: s * (i >= j), lambda s: jnp.square(jax.nn.relu(s)) / 200), qkv()),
     "sigmoid": Case(attention(lambda s, i, j: jnp.where(i >= j, s - 4, -1e9), jax.nn.sigmoid), qkv()),
     "narrow_mlp": Case(lambda x, u, b, w: jax.nn.gelu(x @ u / 8 + b) @ w, ((600, 64), (64, 256), (256,), (256, 64))),

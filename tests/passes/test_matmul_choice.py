@@ -170,3 +170,21 @@ def test_the_benchmarks_kernels_neither_spill_nor_serialise(arch):
         used = nvrtc.resources(kernel.source, arch)[kernel.name]
         faults |= {kernel.name: used} if used.spill_store_bytes or used.remarks else {}
     assert not faults
+
+
+def test_a_scan_in_an_epilogue_fits_in_shared_memory():
+    def fn(x, w):
+        totals = jnp.einsum("mik,kn->min", x, w, preferred_element_type=jnp.float32).cumsum(0)
+        return totals * totals.sum((0, 2), keepdims=True)
+
+    target = ft.Target(shared_bytes_per_block=101376, l2_bytes=65536, bytes_per_us=300.0, warpgroup_products=False)
+    specs = (jax.ShapeDtypeStruct(shape, jnp.bfloat16) for shape in [(32, 3, 1504), (1504, 32)])
+    kernels = ft.jit(fn, matmul="fusetrace").lower(*specs, target=target).kernels
+    assert max(kernel.shared_bytes for kernel in kernels) <= target.shared_bytes_per_block
+
+
+@pytest.mark.parametrize(("shape", "is_a_sum"), [((4096, 4096), False), ((768, 3072), True)])
+def test_a_row_times_a_large_matrix_is_no_plain_sum(shape, is_a_sum):
+    row, matrix = (jax.ShapeDtypeStruct(each, jnp.bfloat16) for each in [(1, shape[0]), shape])
+    kernels = ft.jit(jnp.matmul).lower(row, matrix, target="sm_90").kernels
+    assert any("reduce_add" in kernel.name for kernel in kernels) == is_a_sum

@@ -245,7 +245,7 @@ class DotOp(IndexedOp):
 
 @dataclass(frozen=True, kw_only=True)
 class AwaitOp(KernelOp):
-    """Waits until all but the last `pending` of the `DotOp`s in the background are done. Its results are its operands."""
+    """Waits until all but the last `pending` of the `DotOp`s in the background are done, and gives its operands."""
 
     pending: int = 0
 

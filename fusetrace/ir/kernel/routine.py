@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from fusetrace.ir.caching import HashedOnce, computed_once
 from fusetrace.ir.dtypes import U64, DType
-from fusetrace.ir.index import Index, Var
+from fusetrace.ir.index import Index, Var, round_up
 from fusetrace.ir.kernel.ops import BoxCopyOp, KernelOp, LoopOp, walk
 from fusetrace.ir.kernel.printer import format_ops, typed
 from fusetrace.ir.kernel.values import Digit, Level, Ring, Space, Value, flat_layout
@@ -82,7 +82,7 @@ class Routine(HashedOnce):
 
 def aligned(nbytes: int) -> int:
     """Rounded up to a whole number of the widest accesses."""
-    return -(-nbytes // 16) * 16
+    return round_up(nbytes, 16)
 
 
 def allocated_bytes(value: Value) -> int:

@@ -7,7 +7,7 @@ from enum import Enum
 
 from fusetrace.ir.caching import computed_once
 from fusetrace.ir.dtypes import DType
-from fusetrace.ir.index import Index, Var, flatten, of
+from fusetrace.ir.index import Index, Var, ceil_div, flatten, of
 from fusetrace.ir.nodes import Reducer
 from fusetrace.ir.tensor_cores import OperandTile
 
@@ -147,8 +147,8 @@ class Value:
         """What one copy of it takes in a block's memory. A thread's own elements take whole words."""
         bits = self.element.bits if isinstance(self.element, DType) else 32 * self.element.words
         if not self.is_per_thread:
-            return -(-volume(self.layout.digits) * bits // 8)
-        words = -(-volume(self.layout.in_thread) * bits // 32)
+            return ceil_div(volume(self.layout.digits) * bits, 8)
+        words = ceil_div(volume(self.layout.in_thread) * bits, 32)
         return 4 * words * volume(self.layout.without(self.layout.in_thread).digits)
 
     def __str__(self) -> str:

@@ -167,5 +167,5 @@ def _time_apart(graph: Graph, region: Region, lifted: Lifted, target: Target) ->
     if any(isinstance(graph[each], Reduce) and graph[each].size * SHORTEST_SIDE <= root.size for each in region.sinks):
         return time + len(region.sources) * (2 * root.size * 4 / target.bytes_per_us + _PASS_US)
     # A single product would also take in the work on its result, for which a chain needs another kernel.
-    read = (graph[each.node] for each in lifted.exports if each.node not in graph.outputs)
-    return time - sum(2 * each.nbytes / target.bytes_per_us for each in read)
+    last = {each.value: each.node for each in lifted.exports}.values()
+    return time - sum(2 * graph[each].nbytes / target.bytes_per_us for each in last if each not in graph.outputs)

@@ -33,7 +33,10 @@ class Kernels:
         self._builder, self._lifted, self._values = builder, lifted, lifted.values
         self._depths, self._root, self._target, self._prefers = depths, root, target, prefers
         self._arrays = Arrays(builder, lifted)
-        self._sinks = list(filter(self._values.is_sink, self._values.upstream(each.value for each in lifted.exports)))
+        folds = list(filter(self._values.is_fold, self._values.upstream(each.value for each in lifted.exports)))
+        self._sinks = list(filter(self._values.is_sink, folds))
+        if any(isinstance(self._values[each], DotValue) and each not in self._sinks for each in folds):
+            raise obstacle_at(root, "turns out to have no effect on the next product")
         self._running = {each: running_maximum(self._values, each) for each in self._sinks}
         self._level = functools.cache(self._find_level)
         self.microseconds = 0.0
@@ -164,8 +167,8 @@ class Kernels:
         builder.source = values[sinks[-1]].source
         chain = builder.add(
             Chain(
-                shape=(), dtype=NO_VALUE, operands=cutter.operands, primitive="chain", role="kernel", params="", serial=-1,
-                section=section, shapes=shapes, notes=notes,
+                shape=(), dtype=NO_VALUE, operands=cutter.operands, primitive="chain", role="kernel", params="",
+                serial=-1, section=section, shapes=shapes, notes=notes,
             )
         )  # fmt: skip
         results = {

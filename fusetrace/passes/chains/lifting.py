@@ -144,38 +144,38 @@ class _Lifter:
             users = (user for user in self._users[node_id] if user not in region.at)
             return node_id not in lifted or node_id in graph.outputs or any(map(is_read, users))
 
-        exports = [self._export(sink, self._kept[sink], totals[sink], lifted) for sink in totals if is_read(sink)]
+        read = (sink for sink in totals if is_read(sink))
+        exports = [each for sink in read for each in self._exports(sink, self._kept[sink], totals[sink], lifted)]
         for node_id in region.stored:
             value = self.value(node_id, region.at[node_id])
             if self.values[value].dtype != F32:
                 raise obstacle_at(graph[node_id], "is needed in memory, and is no float")
-            exports.append(
-                self._export(node_id, region.at[node_id], self.values.reduce("add", value, ()), set(region.at))
-            )
+            exports += self._exports(node_id, region.at[node_id], self.values.reduce("add", value, ()), set(region.at))
         return exports
 
-    def _export(self, node_id: int, at: Coordinates, value: int, inside: set[int]) -> Export:
-        """The kernel stores it in the type and the order that its reader wants."""
-        path, at = self._onward(node_id, at, inside)
-        for dtype in dict.fromkeys(self._graph[each].dtype for each in path):
+    def _exports(self, node_id: int, at: Coordinates, value: int, inside: set[int]) -> list[Export]:
+        """The kernel stores the value in the type and the order of the last. Another chain may read an earlier one."""
+        graph, path, exports = self._graph, self._onward(node_id, at, inside), []
+        for dtype in dict.fromkeys(graph[each].dtype for each in path):
             value = self.values.convert(value, dtype)
-        if (axes := axes_of(at, self._graph[path[-1]].shape)) is None:
-            raise obstacle_at(self._graph[node_id], "has axes that cut across those of the product")
-        return Export(path[-1], value, axes)
+        for each, own in path.items():
+            if (axes := axes_of(own, graph[each].shape)) is None:
+                raise obstacle_at(graph[node_id], "has axes that cut across those of the product")
+            exports += [Export(each, value, axes)] * (graph[each].dtype == self.values[value].dtype)
+        return exports
 
-    def _onward(self, node_id: int, at: Coordinates, inside: set[int]) -> tuple[list[int], Coordinates]:
-        """The node and the views and narrowing casts that alone read it; and the last one's coordinates."""
-        path = [node_id]
-        while (
-            len(users := self._users[path[-1]]) == 1 and path[-1] not in self._graph.outputs and users[0] not in inside
-        ):
-            node, user = self._graph[path[-1]], self._graph[users[0]]
+    def _onward(self, node_id: int, at: Coordinates, inside: set[int]) -> dict[int, Coordinates]:
+        """The node, and the views and narrowing casts that alone read it."""
+        path = {node_id: at}
+        while len(users := self._users[node_id]) == 1 and node_id not in self._graph.outputs and users[0] not in inside:
+            node, user = self._graph[node_id], self._graph[users[0]]
             if isinstance(user, View) and (moved := beyond(user, node, at)) and axes_of(moved, user.shape):
                 at = moved
             elif not (isinstance(user, Map) and user.op == "convert" and node.dtype == F32 and user.dtype in NARROW):
                 break
-            path.append(users[0])
-        return path, at
+            node_id = users[0]
+            path[node_id] = at
+        return path
 
     def _loops(self, sink: int, node: Contract) -> tuple[dict[int, Index], int]:
         """The coordinate along each of a product's loops, and which operand is not the square."""
@@ -236,7 +236,7 @@ class _Lifter:
         if len(variables_in(self._kept[sink], self._region.axes)) == sum(len(each.terms) for each in self._kept[sink]):
             return values.reduce("add", values.map("mul", square, values.convert(other, F32)), axes)
         # With a 16-bit operand and a 16-bit result, rounding the square likewise adds no more than the result's error.
-        result = self._graph[self._onward(sink, self._kept[sink], set())[0][-1]].dtype
+        result = self._graph[max(self._onward(sink, self._kept[sink], set()))].dtype
         if dtype == F32 and is_default(node.precision) and narrowest(self._graph, node.operands[side]) == result:
             dtype = result
         return values.add(DotValue(dtype=F32, operands=(square, other), axes=axes, formats=(dtype, dtype)))

@@ -5,7 +5,20 @@ from dataclasses import replace
 
 from fusetrace.ir.addressed import StagedCopy
 from fusetrace.ir.analyses import VECTOR_BITS
-from fusetrace.ir.index import ZERO, Guard, Index, Quotient, Var, of, open_guards, unflatten, variable, weighted_sum
+from fusetrace.ir.index import (
+    ZERO,
+    Guard,
+    Index,
+    Quotient,
+    Var,
+    ceil_div,
+    of,
+    open_guards,
+    round_up,
+    unflatten,
+    variable,
+    weighted_sum,
+)
 from fusetrace.ir.loops import Loops, axes_at, number_of
 from fusetrace.ir.schedule import tile_side
 from fusetrace.ir.section import Access, Buffer, Store
@@ -26,7 +39,7 @@ def stage(access: Access, loops: Loops, name: str) -> tuple[StagedCopy, Access]:
         if math.prod(extents) % width:
             return None
         threads = loops.schedule.threads
-        rep, element = Var("copy_rep", -(-math.prod(extents) // (width * threads))), Var("copy_element", width)
+        rep, element = Var("copy_rep", ceil_div(math.prod(extents), width * threads)), Var("copy_element", width)
         number = (of(rep) * threads + variable("thread", threads)) * width + of(element)
         local = unflatten(number, extents)
         positions = [corner + index for corner, index in zip(corners, local, strict=True)]
@@ -82,8 +95,8 @@ class _TileLayout:
             self.strides[place] = size
             size *= extents[place]
             if place == self.across:
-                size += self.pad * -(-extents[place] // self.rows_per_pad)
-        self.size = -(-size * bits // VECTOR_BITS) * VECTOR_BITS // bits
+                size += self.pad * ceil_div(extents[place], self.rows_per_pad)
+        self.size = round_up(size * bits, VECTOR_BITS) // bits
 
     def address(self, local: tuple[Index, ...]) -> Index:
         padding = ZERO if self.across is None else local[self.across] // self.rows_per_pad * self.pad

@@ -9,7 +9,7 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import replace
 
-from fusetrace.ir.index import ZERO, Guard, Index, Var, flatten, of, open_guards
+from fusetrace.ir.index import ZERO, Guard, Index, Var, ceil_div, flatten, of, open_guards
 from fusetrace.ir.kernel.ops import (
     AccumulateOp,
     FoldOp,
@@ -120,7 +120,7 @@ class _Exchange:
         Every block of a cluster needs it, so there those threads divide the blocks among them.
         """
         ranks = self._ranks if slots.space is Space.CLUSTER else 1
-        rounds = Digit(Var("peers", -(-ranks // lanes)), Level.REGISTER)
+        rounds = Digit(Var("peers", ceil_div(ranks, lanes)), Level.REGISTER)
         rank = of(rounds.var) * lanes + lane
         store = StoreOp(
             operands=(slots, states), index=slot, rank=rank, guards=open_guards([*guards, Guard(rank, 0, ranks)])
@@ -156,7 +156,7 @@ class _Exchange:
         own = self._line * line_stride + self._part * part_stride
         storing = unrolled(self._own, self._publish(slots, own, states, self._lane, self._spread.lanes))
 
-        rounds = [Digit(Var("round", -(-lines // threads)), Level.REGISTER)] * (lines > threads)
+        rounds = [Digit(Var("round", ceil_div(lines, threads)), Level.REGISTER)] * (lines > threads)
         if by_warp:
             taken, lane, lanes = self._thread // WARP, self._thread % WARP, WARP
         else:

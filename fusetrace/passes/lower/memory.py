@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from fusetrace.ir.addressed import StagedCopy, VectorAccess
-from fusetrace.ir.index import Guard, Var, constant
+from fusetrace.ir.index import Guard, Var, constant, round_up
 from fusetrace.ir.kernel.ops import Chunk, ExtractOp, FenceOp, KernelOp, LoadOp, PartialVector, StoreOp, unrolled
 from fusetrace.ir.kernel.values import Digit, Layout, Level, Value
 from fusetrace.passes.index.vectorise import for_every_element
@@ -15,7 +15,7 @@ Positions = tuple[tuple[Var, Value], ...]
 def loaded_layout(vector: VectorAccess, outer: Layout) -> Layout:
     """Each vector takes whole words, with room to be shifted into place."""
     per_word = max(1, 32 // vector.buffer.dtype.bits)
-    return outer.with_vector(-(-(vector.span + vector.realign) // per_word) * per_word)
+    return outer.with_vector(round_up(vector.span + vector.realign, per_word))
 
 
 def load(context: Context, vector: VectorAccess, result: Value, positions: Positions = ()) -> LoadOp:

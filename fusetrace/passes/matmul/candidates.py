@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from fusetrace.ir.analyses import VECTOR_BITS
+from fusetrace.ir.index import ceil_div
 from fusetrace.ir.schedule import Schedule, Tiles, Tiling
 from fusetrace.ir.section import FoldValue, Load, ReduceValue, Store
 from fusetrace.ir.target import MIB, Target, has_wgmma
@@ -49,10 +50,10 @@ def outlines(parts: Parts, target: Target) -> Iterator[Geometry]:
         lengths = _cut(sides[0], rows) | _cut(sides[1], columns) | dict.fromkeys(parts.batch, 1)
         if 0 in lengths.values():
             continue
-        tilings = [Tiling(group, block=-(-extent_of(group) // lengths[group])) for group in parts.groups]
+        tilings = [Tiling(group, block=ceil_div(extent_of(group), lengths[group])) for group in parts.groups]
         for depth, threads in itertools.product(depths, (128, 256, 512) if is_computed else (128,)):
-            steps = -(-extent_of(parts.depth) // depth)
-            summed = Tiling(parts.depth, step=-(-steps // (parts.part.extent if parts.part else 1)), lane=depth)
+            steps = ceil_div(extent_of(parts.depth), depth)
+            summed = Tiling(parts.depth, step=ceil_div(steps, parts.part.extent if parts.part else 1), lane=depth)
             extents = (*(lengths[group] for group in parts.groups), depth)
             tiles = Tiles(extents, is_swapped, warps, 2, 1, threads, _band(sides, rows, parts, target))
             geometry = Geometry(parts, Schedule((*tilings, summed), tiles=tiles), target)
@@ -162,8 +163,8 @@ def _stepping(outline: Geometry, tilings: Sequence[Tiling], serial: Group, eleme
         if tiling.axes != serial:
             return replace(tiling, block=outline.tilings[tiling.axes].block)
         rep = math.gcd(tiling.rep, 1 << max(1, elements // held).bit_length() - 1)
-        steps = min(tiling.rep // rep, -(-tiling.extent // (tiling.tile // tiling.rep * rep)))
-        return replace(tiling, rep=rep, step=steps * -(-tiles // blocks), block=blocks)
+        steps = min(tiling.rep // rep, ceil_div(tiling.extent, tiling.tile // tiling.rep * rep))
+        return replace(tiling, rep=rep, step=steps * ceil_div(tiles, blocks), block=blocks)
 
     own = tuple(map(finished, tilings))
     streams = any(

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 
+from fusetrace.ir.index import ceil_div
 from fusetrace.ir.schedule import part_count
 from fusetrace.ir.section import Access, ReduceValue
 from fusetrace.ir.target import Target, arch_number
@@ -67,7 +68,7 @@ def kernel_time(geometry: Geometry, loaders: Sequence[tuple[int, Demand]], epilo
     tile = _blend([*limits, through_shared / _SHARED_BYTES_PER_CYCLE / costs.shared_share], target)
     tile += issued * costs.issue_drag + min(loading, multiplying) * costs.loader_drag
 
-    waves = -(-schedule.blocks // target.sm_count) * span
+    waves = ceil_div(schedule.blocks, target.sm_count) * span
     busy = ((waves - 1) * tile + max(multiplying, loading)) / target.cycles_per_us
     moving = _moved_bytes(geometry) / target.bytes_per_us / costs.bandwidth
     busy += finishing / target.cycles_per_us + moving * costs.memory_drag

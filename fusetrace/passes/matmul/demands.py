@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from fusetrace.ir.analyses import VECTOR_BITS, Contiguity
 from fusetrace.ir.dtypes import BF16
-from fusetrace.ir.index import Var
+from fusetrace.ir.index import Var, round_up
 from fusetrace.ir.schedule import Schedule, Tiling, folded_by
 from fusetrace.ir.section import Access, FoldValue, Load, MapValue, ScanValue, Section, Value
 from fusetrace.ir.spread import spread
@@ -214,7 +214,7 @@ def team_registers(geometry: Geometry, others: Sequence[tuple[int, Demand]]) -> 
 
 
 def _whole(registers: int) -> int:
-    return -(-registers // 8) * 8
+    return round_up(registers, 8)
 
 
 def fixed_bytes(geometry: Geometry, epilogue: Demand) -> int:

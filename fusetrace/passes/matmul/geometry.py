@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from fusetrace.ir.analyses import VECTOR_BITS
 from fusetrace.ir.caching import computed_once
-from fusetrace.ir.index import Index
+from fusetrace.ir.index import Index, round_up
 from fusetrace.ir.schedule import Schedule, Tiles, Tiling
 from fusetrace.ir.target import WARP, Target, has_wgmma
 from fusetrace.ir.tensor_cores import HARDWARE_FP8, INSTRUCTION_BYTES, WARPGROUP, WARPGROUP_ROWS, OperandTile
@@ -89,7 +89,7 @@ class Geometry:
     def used_depth(self) -> int:
         """A short sum does not multiply the zeros that fill its tile."""
         unit = 8 * INSTRUCTION_BYTES // self.operands[0].dtype.bits
-        return min(self.tiles.extents[-1], -(-extent_of(self.parts.depth) // unit) * unit)
+        return min(self.tiles.extents[-1], round_up(extent_of(self.parts.depth), unit))
 
     # The team that multiplies
 
@@ -210,7 +210,7 @@ class Geometry:
     @computed_once
     def launch_registers(self) -> int:
         """For each thread. Each quarter of an SM holds whole warps."""
-        return min(248, self.target.registers_per_sm // (-(-self.threads // WARPGROUP) * WARPGROUP) // 8 * 8)
+        return min(248, self.target.registers_per_sm // (round_up(self.threads, WARPGROUP)) // 8 * 8)
 
     @computed_once
     def are_results_transposed(self) -> bool:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 
+from fusetrace.ir.index import ceil_div
 from fusetrace.ir.program import Rejected
 from fusetrace.ir.schedule import PIECES
 from fusetrace.ir.section import FoldValue, Store
@@ -71,8 +72,13 @@ def _epilogue(geometry: Geometry, may_split: bool) -> Iterator[str]:
         if span > 1 and _sweeps_along(parts, tiling.axes) > 1:
             yield "a tile would be needed again after a reduction"
     depth, splits = geometry.schedule.tilings[-1], parts.part.extent if parts.part else 1
-    steps = -(-depth.extent // geometry.tiles.extents[-1])
-    if (depth.step, depth.tile, depth.thread, depth.block) != (-(-steps // splits), geometry.tiles.extents[-1], 1, 1):
+    steps = ceil_div(depth.extent, geometry.tiles.extents[-1])
+    if (depth.step, depth.tile, depth.thread, depth.block) != (
+        ceil_div(steps, splits),
+        geometry.tiles.extents[-1],
+        1,
+        1,
+    ):
         yield "the summed tiling must take one tile in each step, until the sum is done"
     if splits > steps:
         yield "the sum has fewer steps than parts"

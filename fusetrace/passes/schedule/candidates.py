@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from fusetrace.ir.analyses import VECTOR_BITS
+from fusetrace.ir.index import ceil_div
 from fusetrace.ir.schedule import Tiling
 from fusetrace.ir.target import WARP, Target
 from fusetrace.passes.schedule.features import CostFeatures, Groups
@@ -30,10 +31,6 @@ class _AccessPlan(NamedTuple):
     widths: tuple[int, ...]
     staged: tuple[int, ...] = ()
     align_to: int | None = None
-
-
-def ceil_div(count: int, size: int) -> int:
-    return -(-count // size)
 
 
 def _power_of_two(count: int) -> int:

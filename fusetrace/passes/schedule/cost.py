@@ -3,6 +3,7 @@
 import math
 from typing import NamedTuple
 
+from fusetrace.ir.index import round_up
 from fusetrace.ir.schedule import Schedule
 from fusetrace.ir.target import KIB, WARP, Target, most_blocks_per_sm
 from fusetrace.passes.schedule.extents import Extents
@@ -195,7 +196,7 @@ class Tally:
     def _blocks_with(self, registers: int) -> int:
         """How many an SM has registers for. Each of its schedulers has its own, and hands them out in eights."""
         schedulers = max(1, min(4, self.target.threads_per_block // WARP))
-        warps = schedulers * (self.target.registers_per_sm // schedulers // (-(-registers // 8) * 8 * WARP))
+        warps = schedulers * (self.target.registers_per_sm // schedulers // (round_up(registers, 8) * WARP))
         return warps // self.extents.warps
 
     def _run_time(self, options: Options, usage: _Usage, resident: float) -> float:

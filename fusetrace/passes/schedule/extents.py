@@ -6,6 +6,7 @@ import operator
 from typing import Any
 
 from fusetrace.ir.costs import Costs
+from fusetrace.ir.index import ceil_div
 from fusetrace.ir.schedule import Tiling
 from fusetrace.ir.target import WARP
 from fusetrace.passes.schedule.features import AccessSummary, GroupSet
@@ -18,7 +19,7 @@ class Extents:
         self.totals = [tiling.extent for tiling in tilings]
         self.threads = [tiling.thread for tiling in tilings]
         self.block_size = math.prod(self.threads)
-        self.warps = -(-self.block_size // WARP)
+        self.warps = ceil_div(self.block_size, WARP)
         self.cluster = math.prod([tiling.rank for tiling in tilings])
         self.blocks = self.cluster * math.prod([tiling.block for tiling in tilings])
         self.steps = math.prod([tiling.step for tiling in tilings])

@@ -6,7 +6,7 @@ stretched to fit. The index pass leaves the real extent out of the code.
 
 from dataclasses import replace
 
-from fusetrace.ir.index import Var, of
+from fusetrace.ir.index import Var, ceil_div, of
 from fusetrace.ir.schedule import Schedule, greatest_shift
 from fusetrace.ir.section import Access, Buffer, FoldValue, Indexed, Section, Store, StoreParts, Value, substituted
 from fusetrace.ir.target import MIB
@@ -88,9 +88,9 @@ def stretched(schedule: Schedule, section: Section, fewest_steps: int) -> Schedu
         tiling = replace(tiling, axes=_with_axis(tiling.axes, axis))
         needed = tiling.extent + greatest_shift(schedule, number)
         if axis in tiling.axes and is_folded and tiling.block != nominal_extent:
-            tiling = replace(tiling, step=max(fewest_steps, -(-needed * tiling.step // tiling.covered)))
+            tiling = replace(tiling, step=max(fewest_steps, ceil_div(needed * tiling.step, tiling.covered)))
         elif axis in tiling.axes:
-            tiling = replace(tiling, block=-(-needed * tiling.block // tiling.covered))
+            tiling = replace(tiling, block=ceil_div(needed * tiling.block, tiling.covered))
         tilings.append(tiling)
     return replace(schedule, tilings=tuple(tilings))
 

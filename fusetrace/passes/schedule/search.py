@@ -4,10 +4,11 @@ import math
 from collections.abc import Iterator
 
 from fusetrace.ir.analyses import Contiguity
+from fusetrace.ir.index import ceil_div
 from fusetrace.ir.schedule import Schedule, Scheduled, Tiling, folded_by, part_count
 from fusetrace.ir.section import ReduceValue
 from fusetrace.ir.target import WARP, Target
-from fusetrace.passes.schedule.candidates import Candidates, Outline, ceil_div, shared_out
+from fusetrace.passes.schedule.candidates import Candidates, Outline, shared_out
 from fusetrace.passes.schedule.cost import Estimate, Options, Tally, estimate, usable_sms
 from fusetrace.passes.schedule.extents import Extents
 from fusetrace.passes.schedule.features import AccessSummary, CostFeatures

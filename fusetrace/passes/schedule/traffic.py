@@ -4,6 +4,7 @@ import math
 from typing import NamedTuple
 
 from fusetrace.ir.analyses import VECTOR_BITS
+from fusetrace.ir.index import ceil_div
 from fusetrace.ir.schedule import tile_side
 from fusetrace.ir.target import KIB, WARP
 from fusetrace.passes.schedule.extents import Extents
@@ -201,7 +202,7 @@ def _tile_bytes(extents: Extents, summary: AccessSummary, *, is_dense: bool) -> 
     sides = [tile_side(tiling) for tiling in extents.tilings]
     pads = 0
     if summary.along:
-        pads = math.prod(sides[1:]) // sides[summary.along] * -(-sides[0] // extents.tilings[0].lane)
+        pads = math.prod(sides[1:]) // sides[summary.along] * ceil_div(sides[0], extents.tilings[0].lane)
     copy_width = VECTOR_BITS // summary.bits if is_dense else summary.alignment
     pad_bits = max(32, max(copy_width, extents.tilings[summary.along or 0].lane) * summary.bits)
     return (math.prod(sides) * summary.bits + pads * pad_bits + VECTOR_BITS) / 8

@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 
 from fusetrace.ir.analyses import VECTOR_BITS
-from fusetrace.ir.index import Guard
+from fusetrace.ir.index import Guard, round_up
 from fusetrace.ir.nodes import Constant, Input, Node, Pad, View, coordinates
 from fusetrace.passes.segment.groups import Group
 from fusetrace.passes.segment.neighbourhood import Neighbourhood, statistics
@@ -66,7 +66,7 @@ class Prologues:
             node = self._nodes[operand]
             order = [*(axis for axis in range(len(node.shape)) if axis != innermost), innermost]
             vector, length = VECTOR_BITS // min(node.dtype.bits, 16), node.shape[innermost]
-            shape = (*(node.shape[axis] for axis in order[:-1]), -(-length // vector) * vector)
+            shape = (*(node.shape[axis] for axis in order[:-1]), round_up(length, vector))
             index = tuple(coordinates(shape)[order.index(axis)] for axis in range(len(shape)))
 
             def add(new: Node) -> int:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from fusetrace.ir.analyses import VECTOR_BITS
 from fusetrace.ir.dtypes import F32, I32
+from fusetrace.ir.index import ceil_div, round_up
 from fusetrace.ir.nodes import (
     Constant,
     Contract,
@@ -109,8 +110,8 @@ class Proposer:
         most = min(_MOST_PARTS, depth * formats[0].bits // (8 * ROW_BYTES * _LEAST_STEPS_PER_PART))
         counts = set()
         for short, long in ((128, 256), (128, 128)):
-            tiles = math.prod(batch) * -(-min(rows, columns) // short) * -(-max(rows, columns) // long)
-            fills = {parts: tiles * parts / (-(-tiles * parts // sms) * sms) for parts in range(1, most + 1)}
+            tiles = math.prod(batch) * ceil_div(min(rows, columns), short) * ceil_div(max(rows, columns), long)
+            fills = {parts: tiles * parts / (round_up(tiles * parts, sms)) for parts in range(1, most + 1)}
             if fills and tiles < 2 * sms:
                 counts |= {max(fills, key=lambda parts: min(fills[parts], _FULL_ENOUGH)), min(most, sms // tiles)}
         return sorted(count for count in counts if count > 1)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from fusetrace.ir.index import Index, Var, of, variables_of
+from fusetrace.ir.index import Index, Var, ceil_div, of, variables_of
 from fusetrace.ir.nodes import Shape, axis_vars, coordinates
 from fusetrace.passes.sharding.splits import WHOLE, Split, Splits, local_shape, split_of
 
@@ -51,7 +51,7 @@ def _local_component(index: Index, shard_vars: dict[Var, Split], extent: int) ->
     points = zip(*(split.shard_of for split in shard_vars.values()), strict=True)
     starts = [start.evaluate(dict(zip(shard_vars, point, strict=True))) for point in points]
     count = len(set(starts))
-    length = -(-extent // count)
+    length = ceil_div(extent, count)
     if set(starts) != {shard * length for shard in range(count)} or inside.low < 0 or inside.high >= length:
         return None
     return split_of([first // length for first in starts]), inside

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from fusetrace.ir.index import ceil_div
 from fusetrace.ir.nodes import Shape
 
 
@@ -25,7 +26,7 @@ class Split:
         return max(self.shard_of, default=0) + 1
 
     def length(self, extent: int) -> int:
-        return -(-extent // self.count)
+        return ceil_div(extent, self.count)
 
     def divides(self, extent: int) -> bool:
         return extent % self.count == 0

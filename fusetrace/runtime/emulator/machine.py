@@ -9,6 +9,7 @@ from collections import OrderedDict
 from collections.abc import Sequence
 
 from fusetrace.errors import KernelError
+from fusetrace.ir.index import round_up
 from fusetrace.ir.plan import Kernel
 from fusetrace.ir.target import MOST_BLOCKS, Target
 from fusetrace.ir.tensor_cores import LONGEST_BOX, MOST_DIMENSIONS, ROW_BYTES, TensorMap
@@ -60,7 +61,7 @@ class EmulatedKernel:
             _runtime()
         words = [word for each in kernel.tensor_maps for word in _as_words(each)]
         self._maps = ctypes.create_string_buffer(8 * len(words) + _MAP_ALIGNMENT)
-        self._maps_address = -(-ctypes.addressof(self._maps) // _MAP_ALIGNMENT) * _MAP_ALIGNMENT
+        self._maps_address = round_up(ctypes.addressof(self._maps), _MAP_ALIGNMENT)
         ctypes.memmove(self._maps_address, (ctypes.c_int64 * len(words))(*words), 8 * len(words))
         self._code_key = cache.digest([toolchain.build_kernel(kernel, checked)])
 

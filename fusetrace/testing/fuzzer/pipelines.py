@@ -9,6 +9,7 @@ from typing import Any
 
 from fusetrace.ir.analyses import Contiguity
 from fusetrace.ir.dtypes import NO_VALUE
+from fusetrace.ir.index import ceil_div
 from fusetrace.ir.nodes import Call, Graph, Input, Node, Result
 from fusetrace.ir.program import Bundle, Evaluate, Program, Rejected, Segment
 from fusetrace.ir.schedule import Schedule, Scheduled, Tiling, folded_by, greatest_shift
@@ -21,7 +22,6 @@ from fusetrace.passes.lower.routine import lower
 from fusetrace.passes.manager import Pass
 from fusetrace.passes.matmul.search import has_products, ranked_matmuls
 from fusetrace.passes.planner import Planner
-from fusetrace.passes.schedule.candidates import ceil_div
 from fusetrace.passes.schedule.edit import with_schedule
 from fusetrace.passes.schedule.keep import row_values
 from fusetrace.passes.schedule.search import ranked_schedules

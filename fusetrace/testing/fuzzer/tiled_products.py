@@ -4,6 +4,7 @@ import contextlib
 import math
 from dataclasses import replace
 
+from fusetrace.ir.index import round_up
 from fusetrace.testing.fuzzer import operations
 from fusetrace.testing.fuzzer.arrays import RandomArray, Values, random_array
 from fusetrace.testing.fuzzer.draft import ProgramBuilder, Unsuitable
@@ -50,7 +51,7 @@ def _extents(draft: ProgramBuilder) -> dict[str, int]:
         longest = max(extents, key=lambda letter: extents[letter] / (64 if letter == "k" else 1))
         extents[longest] //= 2
     # The copy engine only takes rows of whole vectors.
-    return extents | {letter: -(-extents[letter] // 16) * 16 for letter in "mnk"} if draft.one_in(2) else extents
+    return extents | {letter: round_up(extents[letter], 16) for letter in "mnk"} if draft.one_in(2) else extents
 
 
 def _ordered(draft: ProgramBuilder, extents: dict[str, int], letters: str) -> str:

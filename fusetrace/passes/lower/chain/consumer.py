@@ -189,7 +189,11 @@ class Consumer:
             is_reduction = value_id in self._parts.reductions
             identity = self._reducer(value_id).identities[0].value if is_reduction else 0
             term = self._padded(point, point.value(operand), identity, is_ragged and operand not in already_padded)
-            results.append(self._along_groups(point, value_id, term) if is_reduction and self._section.span else term)
+            if is_reduction and self._section.span:
+                term = self._along_groups(point, value_id, term)
+            elif not is_reduction and _is_a_cast(point, term):
+                term = point.map("mul", term, point.constant(1, F32))  # A product needs an array of its own.
+            results.append(term)
         return results
 
     def _padded(self, point: Point, value: Value, fill: float, is_ragged: bool) -> Value:
@@ -291,6 +295,11 @@ class Consumer:
         ready = {each: point.new("ready", F32, value.layout) for each, value in sums.items()}
         point.body.append(AwaitOp(results=tuple(ready.values()), operands=tuple(sums.values())))
         return ready
+
+
+def _is_a_cast(point: Point, value: Value) -> bool:
+    """One that widens takes no instruction, and no register."""
+    return any(isinstance(op, MapOp) and op.op == "convert" and op.result == value for op in point.body)
 
 
 def _across_lanes(rows: Point, state: Value) -> Value:
