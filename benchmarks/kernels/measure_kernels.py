@@ -29,7 +29,7 @@ BATCH = 48
 MATMUL_REST_SECONDS = 0.005
 """Before each matrix product, which would otherwise run into the power limit."""
 TUNED_BATCH = 8
-"""Tuning takes seconds for each, and results should keep arriving."""
+"""Tuning, ours or that of XLA for a product, takes seconds for each, and results should keep arriving."""
 
 Case = tuple[Callable[..., Any], Sequence[Any]]
 CASES: dict[str, Callable[[], Case]] = WORKLOADS | SWEEP | MATMULS
@@ -45,7 +45,7 @@ def measure(names: Sequence[str], settings: Settings, reporter: Reporter) -> Non
         if MATMULS.keys() >= set(names):
             pipelines["forced"] = pipelines["fusetrace"]
         reporter.machine(describe_machine(settings))
-        size = TUNED_BATCH if settings.autotune else BATCH
+        size = TUNED_BATCH if settings.autotune or "forced" in pipelines else BATCH
         for start in range(0, len(names), size):
             cases = {name: CASES[name]() for name in names[start : start + size]}
             measure_batch(cases, settings, reporter, pipelines, torch_peer)
@@ -64,7 +64,9 @@ def measure_batch(
         for name, case in cases.items()
         for by, pipeline in pipelines.items()
     }
-    compiled = attempt_all(tasks, settings.jobs)
+    # By default a product may be XLA's, and then it finds what jax.jit has autotuned.
+    later = {key: tasks.pop(key) for key in list(tasks) if key[1] == "fusetrace" and "forced" in pipelines}
+    compiled = attempt_all(tasks, settings.jobs) | attempt_all(later, settings.jobs)
     copy = Copy(settings)
     _compile_helpers(
         inputs=[copy.spec, *(specs for _, specs in cases.values())],

@@ -75,6 +75,11 @@ def with_dropout(x):
     return jnp.where(keep, jax.nn.softmax(x) / 0.8, 0)
 
 
+def masked_afterwards(x):
+    weights = jax.nn.softmax(x) * jnp.tri(x.shape[-1])
+    return weights / weights.sum(-1, keepdims=True)
+
+
 def by_lengths(fill):
     return attention(lambda s, i, j, n: jnp.where(j < n[:, None, None, None, None], s, fill))
 
@@ -160,6 +165,7 @@ CASES = {
     "softmax_where": Case(
         attention(softmax=lambda s: jax.nn.softmax(s, where=jnp.tri(200, k=-3, dtype=bool))), qkv(heads=1)
     ),
+    "masked_after_softmax": Case(attention(softmax=masked_afterwards), qkv(1, 144, heads=1), f16, scale=6),
     "small_fill": Case(causal(-30.0), qkv(queries=300, heads=1), scale=30),
     "sharp_rows": Case(jax_causal, qkv(), scale=30),
     "decode": Case(by_lengths(-1e30), qkv(3, 1, 700, 4, 1, 128), others=(lengths,)),

@@ -176,6 +176,16 @@ def test_long_sequences_need_no_more_than_their_operands():
     assert largest_array(lowered) == spec.size
 
 
+@pytest.mark.parametrize("pick", [jnp.diag, lambda x: x[jnp.arange(len(x)), jnp.arange(len(x))]])
+def test_the_gradient_of_a_diagonal_is_no_square_in_memory(pick):
+    def loss(x, y):
+        logits = jnp.dot(x, y.T, preferred_element_type=f32)
+        return sum(pick(jax.nn.log_softmax(each)).sum() for each in (logits, logits.T))
+
+    spec = jax.ShapeDtypeStruct((8192, 64), bf16)
+    assert largest_array(ft.jit(jax.grad(loss, (0, 1))).lower(spec, spec, target="sm_90")) < 8192 * 8192 // 8
+
+
 def test_a_cache_is_read_where_it_lies_and_split_over_the_gpu():
     def fn(q, caches, layer, lengths):
         return CASES["decode"].fn(q, caches[layer, 0], caches[layer, 1], lengths)

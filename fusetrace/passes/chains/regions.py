@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from fusetrace.ir.dtypes import BF16, F16, F32, DType
 from fusetrace.ir.index import Var
-from fusetrace.ir.nodes import Call, Contract, Gather, Graph, Map, Node, Reduce, View, loop_extents
+from fusetrace.ir.nodes import Call, Concat, Contract, Gather, Graph, Map, Node, Reduce, View, loop_extents
 from fusetrace.ir.tensor_cores import LONGEST_BOX, operand_formats
 from fusetrace.passes.chains.coordinates import Coordinates, behind, beyond, cut_in, in_digits
 from fusetrace.passes.segment.limits import LEAST_CHAINED_MULTIPLY_ADDS, LEAST_MULTIPLY_ADDS
@@ -79,13 +79,15 @@ class Finder:
         self.graph, self.users, self._outputs = graph, graph.users(), set(graph.outputs)
 
     def leads_to_a_product(self, root: int) -> bool:
-        """Through nodes of its own size. This quick test spares most products any further work."""
+        """Through nodes of about its own size. This quick test spares most products any further work."""
         found = [root]
         for node_id in found:
             for user in self.users[node_id]:
                 if isinstance(self.graph[user], Contract):
                     return True
-                is_alike = self.graph[user].size == self.graph[root].size and not isinstance(self.graph[user], Call)
+                node = self.graph[user]
+                is_alike = node.size in (self.graph[root].size, self.graph[node_id].size) or isinstance(node, Concat)
+                is_alike = is_alike and not isinstance(node, Call)
                 found += [user] * (is_alike and user not in found and len(found) < _MOST_NODES)
         return False
 

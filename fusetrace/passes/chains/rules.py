@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -100,7 +100,8 @@ def shift_by_running_maxima(values: Values, roots: Sequence[int]) -> list[int]:
             for whole, highest, unscaled, scale in maxima.get(exponent, ()):
                 is_thin = all(values.varies[each].isdisjoint(axes_of(values[highest])) for each in offsets)
                 if is_thin and highest in values.upstream(offsets):
-                    if steps[0] == ("sub", whole):  # It is 0 or NaN either way, and this takes less work.
+                    # Unless the scale can overflow, it is 0 or NaN either way, and this takes less work.
+                    if steps[0] == ("sub", whole) and scale <= 1:
                         whole, steps = values.map("sub", highest, highest), steps[1:]
                     for op, offset in steps:
                         whole = values.map(op, whole, offset)
@@ -116,6 +117,10 @@ def shift_by_running_maxima(values: Values, roots: Sequence[int]) -> list[int]:
 def axes_of(fold: Value) -> tuple[Var, ...]:
     assert isinstance(fold, ReduceValue | DotValue)
     return fold.axes
+
+
+def _is_sum(value: Value) -> bool:
+    return isinstance(value, DotValue) or (isinstance(value, ReduceValue) and value.reducer.is_sum)
 
 
 def _without_scale(values: Values, value_id: int) -> tuple[int, float, list[tuple[int, int]]]:
@@ -137,13 +142,15 @@ def move_factors_out(values: Values, roots: Sequence[int]) -> list[int]:
     factoriser = Factoriser(values)
 
     def rule(value: Value, operands: list[int]) -> int:
-        is_sum = isinstance(value, DotValue) or (isinstance(value, ReduceValue) and value.reducer.is_sum)
-        if not (is_sum and value.dtype == F32 and operands and values.is_of_sources[operands[0]] and axes_of(value)):
+        if not (
+            _is_sum(value) and value.dtype == F32 and operands and values.is_of_sources[operands[0]] and axes_of(value)
+        ):
             return values.like(value, values, operands)
         factors = factoriser.absorbing(factoriser.of(operands[0]))
         invariant = (each for each in factors.thin.elements() if values.varies[each].isdisjoint(axes_of(value)))
         outside = Factors(factors.constant, thin=Counter(invariant))
-        if isinstance(value, DotValue) and value.formats[0] == F16 and not _exponentials(values, factors):
+        is_float16 = isinstance(value, DotValue) and value.formats[0] == F16
+        if is_float16 and (not _exponentials(values, factors) or _has_small_total(values, factoriser, outside.thin)):
             outside = Factors()  # They may be what keeps the terms within float16's range.
         total = values.like(value, values, [factoriser.built(factors.without(outside)), *operands[1:]])
         scaled = values.map("mul", total, factoriser.built(outside))
@@ -157,6 +164,22 @@ def move_factors_out(values: Values, roots: Sequence[int]) -> list[int]:
 
 def _exponentials(values: Values, factors: Factors) -> list[int]:
     return [each for each in factors.square.elements() if values.op(each) == "shifted_exp2"]
+
+
+def _has_small_total(values: Values, factoriser: Factoriser, roots: Iterable[int]) -> bool:
+    """Whether these need a total of weights that may all be far below 1, where float16 has too few bits.
+
+    The largest of a softmax's exponentials is 1, unless a mask or a factor that its maximum did not see removes it.
+    """
+    for total in (values[each] for each in values.upstream(roots) if values.is_sink(each)):
+        if isinstance(total, ReduceValue) and total.reducer.is_sum:
+            factors = factoriser.of(total.operands[0])
+            exponentials = _exponentials(values, factors)
+            others = [*(factors.square - Counter(exponentials)), *factors.thin]
+            is_of_weights = exponentials and not any(values.is_of_sources[each] for each in others)
+            if is_of_weights and (others or not factors.masks.issubset(values.upstream(exponentials))):
+                return True
+    return False
 
 
 def swap_sums(values: Values, roots: Sequence[int]) -> list[int]:
@@ -180,6 +203,8 @@ def swap_sums(values: Values, roots: Sequence[int]) -> list[int]:
         assert isinstance(dot, DotValue)
         outer, inner = sorted(dot.operands, key=lambda each: not values.varies[each].isdisjoint(total.axes))
         if len(walked) != 1 or not values.varies[outer].isdisjoint(total.axes) or source in values.upstream([weight]):
+            return None
+        if dot.formats[0] == F16 and _has_small_total(values, factoriser, roots):
             return None
         product = values.add(replace(dot, operands=(weight, inner), axes=total.axes, source=total.source))
         # The source's terms were rounded like this, and in a sharp row the two results must cancel.
@@ -225,10 +250,7 @@ def choose_instructions(values: Values, roots: Sequence[int]) -> list[int]:
 def running_maximum(values: Values, fold: int) -> int | None:
     """The maximum over the same axes that this sum need not wait for."""
     value = values[fold]
-    if not (
-        value.dtype == F32
-        and (isinstance(value, DotValue) or (isinstance(value, ReduceValue) and value.reducer.is_sum))
-    ):
+    if not (value.dtype == F32 and _is_sum(value)):
         return None
     term = value.operands[0]
     while values.op(term) in ("convert", "round_to_tf32") and values[term].dtype in (F32, BF16, F16):

@@ -96,8 +96,11 @@ def _repeatable(body: Graph) -> tuple[set[int], set[int]]:
                 if (is_large or isinstance(body[each], View | Constant | Iota)) and each not in pending:
                     pending.append(each)
         repeatable.update(pending)
+    of_coordinates: set[int] = set()
     for node_id, other in enumerate(body.nodes):
-        if isinstance(other, View) and other.operands[0] in repeatable:
+        if isinstance(other, Constant | Iota | Map | View) and of_coordinates.issuperset(other.operands):
+            of_coordinates.add(node_id)
+        if node_id in of_coordinates or (isinstance(other, View) and other.operands[0] in repeatable):
             repeatable.add(node_id)
     return repeatable, squares
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from fusetrace.ir.builder import Builder
+from fusetrace.ir.dtypes import I32
 from fusetrace.ir.index import ZERO, Guard, Index, Var, constant, of
 from fusetrace.ir.nodes import (
     Constant,
@@ -121,12 +122,15 @@ def _as_select(builder: Builder, node: Scatter) -> int | None:
     numbers = {position_var(number, limit): number for number, limit in enumerate(node.limits)}
     inverse: dict[Var, Index] = {}
     matches: list[tuple[int, Index]] = []
+    diagonals: list[tuple[Index, Index]] = []
     for here, index, extent in zip(coordinates(node.shape), node.index, node.shape, strict=True):
         match index:
             case Index(((Var() as var, 1),), 0) if var in numbers:
                 matches.append((numbers[var], here))
             case Index(((Var() as var, 1),), 0) if var.extent == extent and var not in inverse:
                 inverse[var] = here
+            case Index(((Var() as var, 1),), 0) if var in inverse:
+                diagonals.append((inverse[var], here))
             case _ if extent > 1:
                 return None
     if not _covers(inverse, shape):
@@ -145,6 +149,8 @@ def _as_select(builder: Builder, node: Scatter) -> int | None:
         hit = builder.map(
             "and", hit, builder.compare("eq", builder.iota(node.shape, here, builder[wanted].dtype), wanted)
         )
+    for pair in diagonals:
+        hit = builder.map("and", hit, builder.compare("eq", *(builder.iota(node.shape, each, I32) for each in pair)))
     return builder.where(hit, _combined(builder, node, target, spread(updates)), target)
 
 
