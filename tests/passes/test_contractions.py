@@ -66,7 +66,7 @@ def test_what_our_kernels_make_needs_no_transpose():
         return jnp.einsum("bkgts,bskd->btkgd", weights, v).sum()
 
     keys = Spec((2, 64, 3, 32), BF16)
-    low = ft.jit(jax.grad(attention, (0, 1, 2))).lower(Spec((2, 48, 3, 4, 32), BF16), keys, keys)
+    low = ft.jit(jax.grad(attention, (0, 1, 2)), matmul="xla").lower(Spec((2, 48, 3, 4, 32), BF16), keys, keys)
     assert len(low.library_calls) == 5 and "transpose" not in low.delegated
     assert "stablehlo.transpose" not in low.as_text()
 

@@ -28,7 +28,9 @@ def on_the_cpu(fn, arguments):
 def test_products_of_small_integers_are_exact(name, target):
     case = CASES[name]
     arguments = case.arguments()
-    jitted = ft.jit(case.fn, matmul="fusetrace", target=TARGETS[target], fallback="error")
+    # The two products of a gradient would otherwise be one chain.
+    pipeline = ft.Pipeline.default().replace(ft.Pass("chains", lambda graph, target: graph))
+    jitted = ft.jit(case.fn, pipeline=pipeline, matmul="fusetrace", target=TARGETS[target], fallback="error")
     lowered = jitted.lower(*arguments)
     assert set(lowered.library_calls) <= {"scan"}
     assert any("matmul" in kernel.name for kernel in lowered.kernels)
