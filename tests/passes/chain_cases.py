@@ -80,6 +80,16 @@ def masked_afterwards(x):
     return weights / weights.sum(-1, keepdims=True)
 
 
+def with_sinks(subtract_maximum):
+    def softmax(scores, sinks):
+        joined = jnp.concatenate([scores, jnp.broadcast_to(sinks.reshape(-1, 1, 1, 1), (*scores.shape[:-1], 1))], -1)
+        return jax.nn.softmax(joined - joined.max(-1, keepdims=True) if subtract_maximum else joined)[..., :-1]
+
+    return lambda q, k, v, sinks: attention(
+        lambda s, i, j: jnp.where(i >= j, s, -1e30), functools.partial(softmax, sinks=sinks)
+    )(q, k, v)
+
+
 def by_lengths(fill):
     return attention(lambda s, i, j, n: jnp.where(j < n[:, None, None, None, None], s, fill))
 
@@ -146,6 +156,8 @@ CASES = {
     "alibi": Case(attention(lambda s, i, j: s - jnp.array([0.1, 0.01])[:, None, None, None] * jnp.abs(i - j)), qkv()),
     "learned_bias": Case(attention(lambda s, i, j, b: s + b[:, :, None]), (*qkv(4, 136), (1, 2, 136, 136))),
     "misaligned_bias": Case(attention(lambda s, i, j, b: s + b[:, :, None]), (*qkv(2, 75), (1, 2, 75, 75))),
+    "sinks": Case(with_sinks(False), (*qkv(queries=150), (2,))),
+    "sinks_and_two_maxima": Case(with_sinks(True), (*qkv(queries=150, heads=1), (1,))),
     "dropout": Case(attention(softmax=with_dropout), qkv(queries=100, heads=1)),
     "packed_documents": Case(
         attention(documents),

@@ -14,6 +14,7 @@ from fusetrace.passes.chains.cancelling import cancel_sums
 from fusetrace.passes.chains.cost import Preference
 from fusetrace.passes.chains.kernels import Kernels
 from fusetrace.passes.chains.lifting import Lifted, lift
+from fusetrace.passes.chains.pieces import without_added_columns
 from fusetrace.passes.chains.regions import (
     DEPTHS,
     SHORTEST_SIDE,
@@ -50,6 +51,7 @@ def form_chains(graph: Graph, target: Target, prefers: Preference = lambda _: Tr
     """Afterwards each region that can be one is a few `Chain`s. The first product of any other says why it is not."""
     if sum(isinstance(node, Contract) for node in graph.nodes) < 2:
         return graph
+    graph = without_added_columns(graph)
     finder, obstacles = Finder(graph), {}
     found: list[tuple[Region, Lifted]] = []
     taken: set[int] = set()

@@ -16,7 +16,7 @@ DEPTHS = range(8, LONGEST_BOX + 1)
 NARROW = (BF16, F16)
 SHORTEST_SIDE = 16
 _MOST_NODES = 150
-_MONOIDS = ("add", "max", "min", "and", "or")
+MONOIDS = ("add", "max", "min", "and", "or")
 
 
 class Obstacle(Exception):
@@ -158,7 +158,7 @@ class Finder:
             return user.operands.count(node_id) == 1 and picked_axis(user, self.graph[node_id]) is not None
         if isinstance(user, Contract):
             return depth_of(self.graph, user) > 1
-        return isinstance(user, Reduce) and user.reducer.op in _MONOIDS
+        return isinstance(user, Reduce) and user.reducer.op in MONOIDS
 
 
 def roots(finder: Finder) -> list[int]:
