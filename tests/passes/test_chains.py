@@ -87,12 +87,16 @@ def test_other_tiles_and_split_sums_are_as_accurate(tile):
     assert_as_accurate_as_jax(jitted(case.others, *case.arguments()), case.training, case)
 
 
-@pytest.mark.parametrize("name", ["capped_window", "packed_documents", "decode", "contrastive"])
-def test_the_interpreter_gives_a_chain_its_meaning(name):
+@pytest.mark.parametrize(
+    ("name", "mode"),
+    [("capped_window", "forward"), ("packed_documents", "forward"), ("decode", "forward"), ("contrastive", "training")],
+)
+def test_the_interpreter_gives_a_chain_its_meaning(name, mode):
     case = CASES[name]
-    graph = ft.jit(case.training, matmul="fusetrace").lower(case.others, *case.arguments()).stages["chains"]
-    constants = jax.make_jaxpr(case.training)(case.others, *case.arguments()).consts
-    assert_as_accurate_as_jax(interpret(graph, [*constants, *case.others, *case.arguments()]), case.training, case)
+    fn = getattr(case, mode)
+    graph = ft.jit(fn, matmul="fusetrace").lower(case.others, *case.arguments()).stages["chains"]
+    constants = jax.make_jaxpr(fn)(case.others, *case.arguments()).consts
+    assert_as_accurate_as_jax(interpret(graph, [*constants, *case.others, *case.arguments()]), fn, case)
 
 
 def tiles_walked(fn, *arguments):

@@ -95,6 +95,9 @@ def _weights(square: _Square, scores: Value, masks: list[Value]) -> Value:
     visible, form = " & ".join(map(str, masks)), draft.rng.randrange(10)
     if form == 9:
         return draft.assign(f"jax.nn.relu({scores}) / 64" + f" * ({visible})" * bool(masks))
+    if form == 3 and masks and draft.one_in(2):
+        kept = draft.assign(f"jax.nn.softmax({scores}.astype(jnp.float32)) * ({visible})")
+        return draft.assign(f"{kept} / ({kept}.sum(-1, keepdims=True) + 1e-6)")
     if form == 8 and masks:
         return draft.assign(f"jax.nn.softmax({scores}, where={visible})")
     for mask in masks if draft.one_in(2) else [visible] * bool(masks):
@@ -112,6 +115,9 @@ def _weights(square: _Square, scores: Value, masks: list[Value]) -> Value:
     if form == 5:
         powers = draft.assign(f"jnp.exp({scores} - {scores}.max(-1, keepdims=True))")
         return draft.assign(f"{powers} / {powers}.sum(-1, keepdims=True)")
+    if form == 4:
+        sinks = f"jnp.broadcast_to({square.floats((square.shape[1], 1, 1, 1))}, {(*square.shape[:4], 1)})"
+        return draft.assign(f"jax.nn.softmax(jnp.concatenate([{scores}, {sinks}], -1))[..., :-1]")
     return draft.assign(f"jax.nn.softmax({scores})")
 
 
