@@ -13,6 +13,8 @@ from fusetrace.passes.segment.subgraphs import Subgraph, Subgraphs
 
 _NEW_STORE_BYTES = 1 << 16
 """Added to the price of a new store, since it also makes one kernel wait for another."""
+_LONG_ROW, _MANY_ROWS = 8, 1 << 18
+"""With this many rows, each so long, a kernel has no issue slots to spare for work that a row's threads all repeat."""
 
 
 class Fuser:
@@ -145,7 +147,9 @@ class Fuser:
         affordable = budget(Wait.BETWEEN_KERNELS, self.subgraphs.target)
         # What an earlier kernel could store, with all that lies behind it; and the ops and the loads that this takes.
         avoidable: set[int] = set()
-        ops = loads = 0
+        ops = loads = ops_of_a_row = 0
+        widest = max(nodes[each].size for anchor in anchors for each in (anchor, *self.subgraphs.reads(anchor)))
+        for_a_row = budget(Wait.FOR_MANY_READS, self.subgraphs.target)
         for node_id in pending:
             node = nodes[node_id]
             if node_id in operands or node_id in prices:
@@ -159,7 +163,12 @@ class Fuser:
                 prices[node_id] = 2 * node.nbytes + _NEW_STORE_BYTES
                 avoidable.add(node_id)
                 ops += 1
-                if max(ops, loads * ARRAY_INSTRUCTIONS, OPS[node.op].cost if isinstance(node, Map) else 0) > affordable:
+                cost = OPS[node.op].cost if isinstance(node, Map) else 0
+                is_of_a_row = isinstance(node, Map) and _MANY_ROWS <= node.size <= widest // _LONG_ROW
+                ops_of_a_row += cost * is_of_a_row
+                if max(ops, loads * ARRAY_INSTRUCTIONS, cost) > affordable or (
+                    is_of_a_row and ops_of_a_row > for_a_row
+                ):
                     continue
             operands[node_id] = node.operands
             pending += node.operands
