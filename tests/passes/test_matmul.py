@@ -55,6 +55,22 @@ def test_other_tiles_give_the_same_values(name, target):
         assert_exact(lowered.reschedule({number: schedule}).compile()(*arguments), wanted)
 
 
+def test_a_fold_over_the_batch_fetches_both_operands_for_each_of_its_products(rng):
+    """Stages that hold whole tiles may keep an operand, but only along an axis that it lacks."""
+
+    def fn(x, y):
+        product = wide(x, y)
+        return lax.reduce((product, ~product), (0, 0), lambda a, b: (a[0] ^ b[0], a[1] | b[1]), (0,))
+
+    arguments = [small_integers(rng, shape, jnp.int8) for shape in ((8, 9, 1024), (8, 1024, 12))]
+    target = ft.Target(sm_count=16, shared_bytes_per_block=101376, bytes_per_us=300.0)
+    jitted = ft.jit(fn, matmul="fusetrace", target=target)
+    (segment,) = jitted.lower(*arguments).stages["schedule"].segments()
+    schedule = segment.work.schedule
+    assert schedule.tiles.stages % schedule.tilings[-1].step == 0
+    assert_exact(jitted(*arguments), on_the_cpu(fn, arguments))
+
+
 def test_an_epilogue_that_crosses_tiles_takes_each_only_once(rng):
     """The minimum of the padding ends before the loop over tiles, and the gradient's counts then need another loop."""
 

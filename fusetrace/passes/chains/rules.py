@@ -260,7 +260,7 @@ def running_maximum(values: Values, fold: int) -> int | None:
         return None
     highest = values[values[exponentials[0]].operands[1]].operands[0]
     others = (*(factors.square - Counter(exponentials)), *factors.thin, *factors.masks)
-    return highest if axes_of(values[highest]) == value.axes and highest not in values.upstream(others) else None
+    return highest if axes_of(values[highest]) == axes_of(value) and highest not in values.upstream(others) else None
 
 
 def sum_rows_first(values: Values, roots: Sequence[int]) -> list[int]:

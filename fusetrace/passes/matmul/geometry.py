@@ -144,6 +144,8 @@ class Geometry:
         If the stages hold a whole number of such tiles, each already has its part of that side from the lap before.
         """
         crossed = next((group for group in self.parts.groups if self.span(group) > 1), None)
+        if crossed in self.parts.batch:  # Both sides change along it.
+            return None
         sides = [side for side in self.sides if crossed not in side.groups and self.is_fetched(side)]
         is_whole = self.tiles.stages % self.depth_steps == 0 and not self.parts.part
         return (sides[0], crossed) if crossed and sides and is_whole else None
