@@ -8,7 +8,7 @@ import numpy as np
 from jax import lax
 
 from fusetrace.ir.chain import Chain, ChainSection
-from fusetrace.ir.dtypes import F32
+from fusetrace.ir.dtypes import F32, DType
 from fusetrace.ir.index import Var
 from fusetrace.ir.nodes import position_var
 from fusetrace.ir.ops import OPS
@@ -24,12 +24,19 @@ _REDUCTIONS: dict[str, Callable[..., Any]] = {
 
 
 def evaluate_chain(chain: Chain, operands: Sequence[Any]) -> tuple[Any, ...]:
-    """Its results. Like the kernel, it leaves out the columns outside the span; unlike it, it rounds no square."""
+    """Its results. Like the kernel, it leaves out the columns outside the span, and rounds the products' operands."""
     interpreter = _Interpreter(chain.section, operands)
     return tuple(
         interpreter.stored(store).reshape(shape)
         for (_, store), shape in zip(chain.section.of_kind(Store), chain.shapes, strict=True)
     )
+
+
+def _rounded(operand: Any, dtype: DType) -> Any:
+    """As tensor cores take it in this format, and a float32 again."""
+    if dtype == F32:
+        return OPS["round_to_tf32"].reference(operand.astype(F32.numpy), dtype=F32.numpy, attrs=())
+    return operand.astype(dtype.numpy).astype(F32.numpy)
 
 
 class _Interpreter:
@@ -78,7 +85,7 @@ class _Interpreter:
                 terms = self._in_span(operands[0], value.axes, value.reducer.identities[0].value)
                 return _REDUCTIONS[str(value.reducer.op)](terms, self._numbers(value.axes), keepdims=True)
         assert isinstance(value, DotValue)
-        left, right = (each.astype(F32.numpy) for each in (self._in_span(operands[0], value.axes, 0), operands[1]))
+        left, right = map(_rounded, (self._in_span(operands[0], value.axes, 0), operands[1]), value.formats)
         every = list(range(self._rank))
         kept = [number for number in every if number not in self._numbers(value.axes)]
         product = jnp.einsum(left, every, right, every, kept, precision=lax.Precision.HIGHEST)
