@@ -35,6 +35,7 @@ def has_nvrtc():
 
 
 def pytest_addoption(parser):
+    parser.addoption("--slow", action="store_true", help="run the tests marked slow on the emulator too")
     parser.addoption("--every-lane-arrives", action="store_true", help="for racecheck; see docs/testing.md")
 
 
@@ -53,6 +54,8 @@ def pytest_configure(config):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and jax.default_backend() != "gpu":
         pytest.skip("JAX has no GPU")
+    if item.get_closest_marker("slow") and jax.default_backend() != "gpu" and not item.config.getoption("--slow"):
+        pytest.skip("slow: give --slow")
     if item.get_closest_marker("nvrtc") and not has_nvrtc():
         pytest.skip('NVRTC is missing: pip install ".[nvrtc]"')
 

@@ -166,6 +166,7 @@ def test_a_runtime_figure_is_held_to_its_limit():
     assert [line.split("|")[-2].strip() for line in table] == ["yes", "NO", "NO", ""]
 
 
+@pytest.mark.slow
 def test_the_models_command_from_end_to_end(tmp_path, monkeypatch):
     monkeypatch.setattr(os, "environ", os.environ.copy())
     path = tmp_path / "models.json"

@@ -13,16 +13,17 @@ import fusetrace as ft
 from benchmarks.__main__ import main
 from benchmarks.harness.agreement import NARROW_PROGRAM_TOLERANCE, program_disagreement, program_tolerance
 from benchmarks.harness.supervisor import Reporter, Settings
+from benchmarks.lowering import whole_program
 from benchmarks.whole_programs import contractions, measure_programs, programs
 from benchmarks.whole_programs.comparison import build
 from benchmarks.whole_programs.models import MODELS
 from benchmarks.whole_programs.report_programs import program_misses
 
 SAMPLE = """int4_decode kmeans_knn monte_carlo_greeks navier_stokes_grid sinkhorn gaussian_kernel_matvec
-    decode_attention diffrax_ensemble numpyro_svi s5_layer"""
+    decode_attention diffrax_ensemble numpyro_svi"""
 
 
-@pytest.mark.parametrize("name", SAMPLE.split())
+@pytest.mark.parametrize("name", [*SAMPLE.split(), pytest.param("s5_layer", marks=pytest.mark.slow)])
 def test_a_program_agrees_with_jax(name):
     fn, args = build(name, tiny=True)
     is_narrow = program_tolerance(jax.make_jaxpr(fn)(*args).jaxpr) == NARROW_PROGRAM_TOLERANCE
@@ -89,3 +90,10 @@ def test_the_command_from_end_to_end(tmp_path, capsys, monkeypatch):
     assert whole["fusetrace"]["wall_ms"] > 0 and whole["fusetrace"]["distance"] < 1e-4
     assert contraction["bare"]["us"] > 0
     assert "1 of the 20 programs" in capsys.readouterr().out
+
+
+def test_dear_work_on_each_row_is_not_repeated_in_a_kernel_that_streams_long_rows():
+    fn, arguments = whole_program("numpyro_svi")
+    kernels = ft.jit(fn).lower(*arguments, target="sm_90").kernels
+    streaming = [kernel.name for kernel in kernels if kernel.bytes_read > 40e6]
+    assert streaming == ["fusetrace_reduce_add"] * 2

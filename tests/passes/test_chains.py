@@ -20,6 +20,9 @@ from tests.passes.chain_cases import CASES, bf16, causal, f16, f32, jax_causal, 
 from tests.passes.matmul_cases import TARGETS
 
 ON_MMA_SYNC = ("causal", "causal_float32", "cross_with_other_widths", "transposed_keys", "learned_bias", "decode")
+VARIATIONS = """causal_float16 head_of_32 head_of_96 unmasked equinox softmax_written_out alibi misaligned_bias sigmoid
+    added_mask_from_data decode_of_several_tokens narrow_mlp sinks_and_two_maxima fully_masked_rows transposed_keys"""
+"""These differ little from another case, or are run by another test too."""
 ONLY_FORWARD = ("decode_of_single_heads",)
 """For one query, the gradient of the keys is an outer product, which is as large as the cache."""
 
@@ -60,7 +63,9 @@ def with_tiles(prefers):
 
 
 @pytest.mark.parametrize(
-    ("name", "target"), [(each, "wgmma") for each in CASES] + [(each, "mma_sync") for each in ON_MMA_SYNC]
+    ("name", "target"),
+    [pytest.param(each, "wgmma", marks=[pytest.mark.slow] * (each in VARIATIONS.split())) for each in CASES]
+    + [(each, "mma_sync") for each in ON_MMA_SYNC],
 )
 def test_results_and_gradients_are_as_accurate_as_jax(name, target):
     case = CASES[name]

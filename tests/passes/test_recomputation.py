@@ -7,7 +7,6 @@ import pytest
 from jax import lax
 
 import fusetrace as ft
-from benchmarks.lowering import whole_program
 
 SCALE = 96**-0.5
 
@@ -94,10 +93,3 @@ def test_a_large_array_made_from_two_small_ones_is_not_stored():
 
     low = ft.jit(fn).lower(*(jax.ShapeDtypeStruct((size,), jnp.float32) for size in (8192, 4096)), target="sm_90")
     assert sum(kernel.bytes_written for kernel in low.kernels) < 1.1 * 4 * 8192 * 4096
-
-
-def test_dear_work_on_each_row_is_not_repeated_in_a_kernel_that_streams_long_rows():
-    fn, arguments = whole_program("numpyro_svi")
-    kernels = ft.jit(fn).lower(*arguments, target="sm_90").kernels
-    streaming = [kernel.name for kernel in kernels if kernel.bytes_read > 40e6]
-    assert streaming == ["fusetrace_reduce_add"] * 2
