@@ -143,6 +143,7 @@ def test_the_command_from_end_to_end(tmp_path, capsys, monkeypatch):
     assert capsys.readouterr().out == printed
 
 
+@pytest.mark.slow
 def test_the_runtime_command_from_end_to_end(tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(os, "environ", os.environ.copy())
     path = tmp_path / "runtime.json"

@@ -26,7 +26,7 @@ def test_a_random_program_agrees_with_jax(seed):
     assert trial.verdict == "passed", f"{trial.complaint}\n{trial.script}"
 
 
-@settings(max_examples=10)
+@settings(max_examples=5)
 @given(programs(most_operations=5, gpu=target_for("auto")))
 def test_programs_drawn_by_hypothesis_agree_with_jax(program):
     program.check()

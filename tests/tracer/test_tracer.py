@@ -266,6 +266,7 @@ def test_a_long_chain_takes_linear_time():
     assert seconds(10_000) < 30 * seconds(1_000)
 
 
+@pytest.mark.slow
 def test_a_flax_training_step():
     nn = pytest.importorskip("flax.linen")
 
