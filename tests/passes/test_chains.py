@@ -168,6 +168,18 @@ def test_a_scan_over_layers_stacks_no_square(loss, rng):
     assert_near(ft.jit(gradient)(*arguments), jax.jit(gradient)(*arguments))
 
 
+def test_a_scan_stacks_no_mask_even_if_it_is_smaller_than_the_operands():
+    def step(x, w):
+        q, k, v = jnp.einsum("blhd,nde->nblhe", x, w)
+        scores = jnp.einsum("bqhd,bkhd->bhqk", q, k).astype(f32)
+        weights = jax.nn.softmax(jnp.where(jnp.tri(2048, dtype=bool), scores, jnp.finfo(f32).min))
+        return x + jnp.einsum("bhqk,bkhd->bqhd", weights.astype(bf16), v), None
+
+    gradient = jax.grad(lambda x, w: lax.scan(step, x, w, reverse=True)[0].astype(f32).sum(), (0, 1))
+    specs = (jax.ShapeDtypeStruct(shape, bf16) for shape in [(4, 2048, 8, 64), (3, 3, 64, 64)])
+    assert "pred[3,2048,2048]" not in ft.jit(gradient).lower(*specs, target="sm_90").explain()
+
+
 def test_the_gradient_of_a_jitted_function_saves_no_square(rng):
     x, w = two_layers(rng)
     result, pullback = jax.vjp(ft.jit(layer), x, w[0])
