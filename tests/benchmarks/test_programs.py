@@ -71,6 +71,7 @@ def time_badly(name, settings):
     return {"timed": True}
 
 
+@pytest.mark.slow
 def test_a_crash_or_a_hang_loses_only_its_own_program(monkeypatch):
     monkeypatch.setattr(measure_programs, "TIMING_PATIENCE", 2)
     messages, settings = [], Settings(jobs=3, timer="wall")
@@ -82,6 +83,7 @@ def test_a_crash_or_a_hang_loses_only_its_own_program(monkeypatch):
     assert rows["fine"] == {"name": "fine", "timed": True}
 
 
+@pytest.mark.slow
 def test_the_command_from_end_to_end(tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(os, "environ", os.environ.copy())
     path = tmp_path / "programs.json"

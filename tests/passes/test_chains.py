@@ -94,7 +94,12 @@ def test_other_tiles_and_split_sums_are_as_accurate(tile):
 
 @pytest.mark.parametrize(
     ("name", "mode"),
-    [("capped_window", "forward"), ("packed_documents", "forward"), ("decode", "forward"), ("contrastive", "training")],
+    [
+        ("capped_window", "forward"),
+        ("contrastive", "training"),
+        pytest.param("packed_documents", "forward", marks=pytest.mark.slow),
+        pytest.param("decode", "forward", marks=pytest.mark.slow),
+    ],
 )
 def test_the_interpreter_gives_a_chain_its_meaning(name, mode):
     case = CASES[name]
