@@ -7,12 +7,12 @@ candidates, so each is also held near its present value. Half of the segments ar
 import functools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, fields
 
 import numpy as np
 from scipy.optimize import least_squares
 
-from benchmarks.cost_model.judging import judged_fit
+from benchmarks.cost_model.fitting import judged_fit, listed, scaled
 from benchmarks.cost_model.open_segments import OpenSegment, open_segments
 from benchmarks.cost_model.regret import measured_target
 from benchmarks.harness.supervisor import Row
@@ -75,19 +75,14 @@ def _sample(segment: OpenSegment, recorded: Row, target: Target) -> Sample:
 
 
 def fitted(measured: Sequence[Sample], target: Target) -> Target:
-    start = np.array([getattr(target.costs, name) for name in _NAMES])
-
-    def scaled(log_factors: np.ndarray) -> Target:
-        values = (start * np.exp(log_factors)).tolist()
-        return replace(target, costs=replace(target.costs, **dict(zip(_NAMES, values, strict=True))))
-
     def residuals(log_factors: np.ndarray) -> np.ndarray:
-        errors = (sample.log_errors(scaled(log_factors)) for sample in measured)
+        tried = scaled(target, _NAMES, log_factors)
+        errors = (sample.log_errors(tried) for sample in measured)
         centred = (each - (1 - _ABSOLUTE_WEIGHT) * np.median(each) for each in errors)
         return np.concatenate([*centred, _PRIOR_WEIGHT * log_factors])
 
     solution = least_squares(residuals, np.zeros(len(_NAMES)), loss="soft_l1", f_scale=_OUTLIER, max_nfev=_ITERATIONS)
-    return scaled(solution.x)
+    return scaled(target, _NAMES, solution.x)
 
 
 def fit_report(results: Row) -> list[str]:
@@ -96,5 +91,4 @@ def fit_report(results: Row) -> list[str]:
     if len(measured) < 2:
         return ["A fit needs the candidates of at least two segments that the compiler still makes."]
     errors, whole = judged_fit("Segments", measured, present, fitted)
-    constants = "".join(f"    {name}={getattr(whole.costs, name):.3g},\n" for name in _NAMES)
-    return [errors, f"Costs(\n{constants})"]
+    return [errors, listed(whole.costs, _NAMES)]

@@ -2,12 +2,12 @@
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, fields
 
 import numpy as np
 from scipy.optimize import least_squares
 
-from benchmarks.cost_model.judging import judged_fit
+from benchmarks.cost_model.fitting import judged_fit, listed, scaled
 from benchmarks.cost_model.measure_chains import Wish, chains_of, jitted
 from benchmarks.harness.supervisor import Row
 from fusetrace.ir.analyses import Contiguity
@@ -64,18 +64,14 @@ def samples(results: Row, target: Target) -> list[Sample]:
 
 
 def fitted(measured: Sequence[Sample], target: Target) -> Target:
-    start = np.array([getattr(target.costs.chain, name) for name in _NAMES])
-
-    def scaled(log_factors: np.ndarray) -> Target:
-        values = dict(zip(_NAMES, (start * np.exp(log_factors)).tolist(), strict=True))
-        return replace(target, costs=replace(target.costs, chain=replace(target.costs.chain, **values)))
-
     def residuals(log_factors: np.ndarray) -> np.ndarray:
-        errors = [np.log(sample.estimates(scaled(log_factors)) / sample.us) for sample in measured]
+        tried = scaled(target, _NAMES, log_factors, "chain")
+        errors = [np.log(sample.estimates(tried) / sample.us) for sample in measured]
         centred = (each - (1 - _LEVEL_WEIGHT) * np.median(each) for each in errors)
         return np.concatenate([*centred, _PRIOR_WEIGHT * log_factors])
 
-    return scaled(least_squares(residuals, np.zeros(len(_NAMES)), loss="soft_l1", f_scale=_OUTLIER).x)
+    solution = least_squares(residuals, np.zeros(len(_NAMES)), loss="soft_l1", f_scale=_OUTLIER)
+    return scaled(target, _NAMES, solution.x, "chain")
 
 
 def fit_chains_report(results: Row) -> list[str]:
@@ -83,5 +79,4 @@ def fit_chains_report(results: Row) -> list[str]:
     if len(measured := samples(results, present)) < 2:
         return ["A fit needs the tiles of at least two programs that the compiler still makes."]
     errors, whole = judged_fit("Programs", measured, present, fitted)
-    constants = "".join(f"    {name}={getattr(whole.costs.chain, name):.3g},\n" for name in _NAMES)
-    return [errors, f"ChainCosts(\n{constants})"]
+    return [errors, listed(whole.costs.chain, _NAMES)]

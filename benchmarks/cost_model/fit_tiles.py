@@ -6,7 +6,7 @@ from dataclasses import dataclass, fields, replace
 import numpy as np
 from scipy.optimize import least_squares
 
-from benchmarks.cost_model.judging import judged_fit
+from benchmarks.cost_model.fitting import judged_fit, listed, scaled
 from benchmarks.cost_model.measure_tiles import product_slot
 from benchmarks.harness.supervisor import Row
 from fusetrace.ir.costs import MatmulCosts
@@ -52,21 +52,15 @@ def samples(results: Row) -> list[Sample]:
 
 
 def fitted(measured: Sequence[Sample], target: Target) -> Target:
-    start = np.array([getattr(target.costs.matmul, name) for name in _NAMES])
-
-    def scaled(log_factors: np.ndarray) -> Target:
-        values = dict(zip(_NAMES, (start * np.exp(log_factors)).tolist(), strict=True))
-        return replace(target, costs=replace(target.costs, matmul=replace(target.costs.matmul, **values)))
-
     def residuals(log_factors: np.ndarray) -> np.ndarray:
-        errors = [np.log(sample.estimates(scaled(log_factors)) / sample.us) for sample in measured]
+        tried = scaled(target, _NAMES, log_factors, "matmul")
+        errors = [np.log(sample.estimates(tried) / sample.us) for sample in measured]
         # The order of one product's candidates matters more than their level.
         within = (_ORDER_WEIGHT * (each - np.median(each)) for each in errors)
         return np.concatenate([*errors, *within, _PRIOR_WEIGHT * log_factors])
 
-    return scaled(
-        least_squares(residuals, np.zeros(len(_NAMES)), loss="soft_l1", f_scale=_OUTLIER, max_nfev=_ITERATIONS).x
-    )
+    solution = least_squares(residuals, np.zeros(len(_NAMES)), loss="soft_l1", f_scale=_OUTLIER, max_nfev=_ITERATIONS)
+    return scaled(target, _NAMES, solution.x, "matmul")
 
 
 def fit_tiles_report(results: Row) -> list[str]:
@@ -74,5 +68,4 @@ def fit_tiles_report(results: Row) -> list[str]:
         return ["A fit needs the candidates of at least two products that the compiler still makes."]
     present = replace(measured[0].candidates[0][0].target, costs=Target().costs)
     errors, whole = judged_fit("Products", measured, present, fitted)
-    constants = "".join(f"    {name}={getattr(whole.costs.matmul, name):.3g},\n" for name in _NAMES)
-    return [errors, f"MatmulCosts(\n{constants})"]
+    return [errors, listed(whole.costs.matmul, _NAMES)]

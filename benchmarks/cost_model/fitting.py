@@ -1,9 +1,10 @@
-"""How well fitted constants do, on the measurements that they were fitted to and on others."""
+"""What the cost models' fits share: scaling the constants, and judging them on measurements that a fit has not seen."""
 
 import math
 import statistics
 from collections.abc import Callable, Sequence
-from typing import Protocol, TypeVar
+from dataclasses import replace
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
@@ -20,6 +21,20 @@ class Measured(Protocol):
 
 
 MeasuredT = TypeVar("MeasuredT", bound=Measured)
+
+
+def scaled(target: Target, names: Sequence[str], log_factors: np.ndarray, group: str = "") -> Target:
+    """With each named constant times its factor. They are those of `target.costs`, or of its field `group`."""
+    old = getattr(target.costs, group) if group else target.costs
+    values = np.array([getattr(old, name) for name in names]) * np.exp(log_factors)
+    new = replace(old, **dict(zip(names, values.tolist(), strict=True)))
+    return replace(target, costs=replace(target.costs, **{group: new}) if group else new)
+
+
+def listed(constants: Any, names: Sequence[str]) -> str:
+    """As the Python that makes them."""
+    lines = "".join(f"    {name}={getattr(constants, name):.3g},\n" for name in names)
+    return f"{type(constants).__name__}(\n{lines})"
 
 
 def judged_fit(
