@@ -7,7 +7,7 @@ import copy
 import functools
 import importlib
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -46,6 +46,14 @@ def open_jaxpr(jaxpr: Jaxpr) -> tuple[Jaxpr, list[Any]]:
 def inner_jaxprs(eqn: Any) -> list[Jaxpr]:
     """The jaxprs among an equation's parameters."""
     return list(core.jaxprs_in_params(eqn.params))
+
+
+def all_equations(eqns: Iterable[Any]) -> Iterator[Any]:
+    """These, and those of their inner jaxprs."""
+    for eqn in eqns:
+        yield eqn
+        for inner in inner_jaxprs(eqn):
+            yield from all_equations(inner.eqns)
 
 
 def scan_counts(eqn: Any) -> tuple[int, int]:

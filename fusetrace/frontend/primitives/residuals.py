@@ -10,7 +10,7 @@ import functools
 import itertools
 import math
 import weakref
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -62,7 +62,9 @@ def _checkpointed(jaxpr: Jaxpr) -> list[core.JaxprEqn]:
             rewritten.extend(map(_with_bodies_rewritten, eqns))
             continue
         body = piece_of(jaxpr, eqns, [var for eqn in eqns for var in eqn.outvars if last_use.get(var, -1) >= end])
-        policy = _Policy(any(each.primitive.name in _EXTREMES for each in _nested(eqns)), _square_sizes(eqns))
+        policy = _Policy(
+            any(each.primitive.name in _EXTREMES for each in compat.all_equations(eqns)), _square_sizes(eqns)
+        )
         params = {"jaxpr": body, "prevent_cse": False, "differentiated": False, "policy": policy}
         source, remat_p = compat.without_scopes(eqns[0].source_info), core.primitives.remat_p
         rewritten.append(core.new_jaxpr_eqn(body.invars, body.outvars, remat_p, params, set(), source, eqns[0].ctx))
@@ -128,17 +130,12 @@ def _is_costly(primitive: core.Primitive, /, *operand_types: Any, **params: Any)
     return primitive.name not in _CHEAP
 
 
-def _nested(eqns: Iterable[core.JaxprEqn]) -> Iterator[core.JaxprEqn]:
-    for eqn in eqns:
-        yield eqn
-        for body in core.jaxprs_in_params(eqn.params):
-            yield from _nested(body.eqns)
-
-
 def _square_sizes(eqns: Iterable[core.JaxprEqn]) -> frozenset[int]:
     """The sizes of the products that are likely to be chained: some other product has an operand of that size."""
     products: list[tuple[list[Any], Mapping[str, Any]]] = [
-        ([var.aval for var in eqn.invars], eqn.params) for eqn in _nested(eqns) if eqn.primitive.name == "dot_general"
+        ([var.aval for var in eqn.invars], eqn.params)
+        for eqn in compat.all_equations(eqns)
+        if eqn.primitive.name == "dot_general"
     ]
     read = {aval.size for avals, _ in products for aval in avals}
     return frozenset(read.intersection(_square_size(avals, params) for avals, params in products)) - {0}

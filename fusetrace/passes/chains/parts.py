@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 from fusetrace.ir.analyses import VECTOR_BITS
 from fusetrace.ir.chain import ChainSection
 from fusetrace.ir.dtypes import F32
-from fusetrace.ir.index import Index, Var, of
+from fusetrace.ir.index import Index, Var, of, round_up
 from fusetrace.ir.section import DotValue, Load, MapValue, ReduceValue
 from fusetrace.ir.tensor_cores import interleaved
 from fusetrace.passes.broadcast import analyse_broadcast
@@ -25,6 +25,10 @@ class Fetched(NamedTuple):
     address: Index
     """The load's index, as if interleaved terms were in their own order."""
     ring: RingName
+
+    def stored_length(self, load: Load) -> int:
+        """Along the contiguous axis. Interleaved terms are stored in whole runs of 8."""
+        return round_up(self.inner.extent, 8 if self.address != load.index else 1)
 
 
 class Product(NamedTuple):

@@ -83,12 +83,11 @@ class Finder:
         found = [root]
         for node_id in found:
             for user in self.users[node_id]:
-                if isinstance(self.graph[user], Contract):
+                if isinstance(node := self.graph[user], Contract):
                     return True
-                node = self.graph[user]
                 is_alike = node.size in (self.graph[root].size, self.graph[node_id].size) or isinstance(node, Concat)
-                is_alike = is_alike and not isinstance(node, Call)
-                found += [user] * (is_alike and user not in found and len(found) < _MOST_NODES)
+                if is_alike and not isinstance(node, Call) and user not in found and len(found) < _MOST_NODES:
+                    found.append(user)
         return False
 
     def region(self, root: int, digits: Sequence[Sequence[Var]], taken: Container[int]) -> Region:

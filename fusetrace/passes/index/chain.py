@@ -3,9 +3,10 @@
 import math
 
 from fusetrace.ir.addressed import AddressedChain, BoxCopy, Operand
+from fusetrace.ir.analyses import VECTOR_BITS
 from fusetrace.ir.chain import ChainSection
 from fusetrace.ir.dtypes import U8
-from fusetrace.ir.index import ZERO, Index, constant, of, round_up
+from fusetrace.ir.index import ZERO, Index, constant, of
 from fusetrace.ir.schedule import Scheduled
 from fusetrace.ir.section import Buffer, Load
 from fusetrace.ir.target import Target
@@ -13,8 +14,6 @@ from fusetrace.ir.tensor_cores import TensorMap
 from fusetrace.passes.chains.cost import chain_geometry
 from fusetrace.passes.chains.geometry import Geometry
 from fusetrace.passes.chains.parts import Fetched
-
-_VECTOR_BYTES = 16
 
 
 def index_chain(scheduled: Scheduled, target: Target) -> AddressedChain:
@@ -33,7 +32,7 @@ def _operand(geometry: Geometry, fetched: Fetched) -> Operand:
         fetched.load in (each.left, each.right) for each in (*geometry.parts.sources, *geometry.parts.sinks)
     )
     dtype = load.dtype if is_operand else U8
-    scale, vector = load.dtype.bits // dtype.bits, 8 * _VECTOR_BYTES // load.dtype.bits
+    scale, vector = load.dtype.bits // dtype.bits, VECTOR_BITS // load.dtype.bits
 
     # All other axes share one dimension, whose stride divides all of theirs.
     rest = Index(fetched.address.substitute({inner: ZERO, outer: ZERO}).terms)
@@ -43,7 +42,7 @@ def _operand(geometry: Geometry, fetched: Fetched) -> Operand:
         dtype,
         offset=fetched.address.constant * scale,
         extents=(
-            round_up(inner.extent, 8 if fetched.address != load.index else 1) * scale,
+            fetched.stored_length(load) * scale,
             outer.extent,
             rest.high // stride + 1,
         ),

@@ -212,7 +212,7 @@ class Geometry:
     @computed_once
     def launch_registers(self) -> int:
         """For each thread. Each quarter of an SM holds whole warps."""
-        return min(248, self.target.registers_per_sm // (round_up(self.threads, WARPGROUP)) // 8 * 8)
+        return min(248, self.target.registers_per_sm // round_up(self.threads, WARPGROUP) // 8 * 8)
 
     @computed_once
     def are_results_transposed(self) -> bool:

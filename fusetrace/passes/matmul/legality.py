@@ -73,12 +73,8 @@ def _epilogue(geometry: Geometry, may_split: bool) -> Iterator[str]:
             yield "a tile would be needed again after a reduction"
     depth, splits = geometry.schedule.tilings[-1], parts.part.extent if parts.part else 1
     steps = ceil_div(depth.extent, geometry.tiles.extents[-1])
-    if (depth.step, depth.tile, depth.thread, depth.block) != (
-        ceil_div(steps, splits),
-        geometry.tiles.extents[-1],
-        1,
-        1,
-    ):
+    wanted = ceil_div(steps, splits), geometry.tiles.extents[-1], 1, 1
+    if (depth.step, depth.tile, depth.thread, depth.block) != wanted:
         yield "the summed tiling must take one tile in each step, until the sum is done"
     if splits > steps:
         yield "the sum has fewer steps than parts"

@@ -47,11 +47,8 @@ def ordered_program(graph: Graph, roles: Roles, fuser: Fuser) -> Program[Graph]:
             steps.append(Bundle((segment,)))
             continue
         if isinstance(group.work, Evaluate):
-            steps += (
-                []
-                if group.work.node in chained
-                else [replace(group.work, node=new_ids[copies.get(group.work.node, group.work.node)])]
-            )
+            if group.work.node not in chained:
+                steps.append(replace(group.work, node=new_ids[copies.get(group.work.node, group.work.node)]))
             continue
         subgraph = group.work.subgraph
         segments = group.pieces or [

@@ -111,7 +111,7 @@ class Proposer:
         counts = set()
         for short, long in ((128, 256), (128, 128)):
             tiles = math.prod(batch) * ceil_div(min(rows, columns), short) * ceil_div(max(rows, columns), long)
-            fills = {parts: tiles * parts / (round_up(tiles * parts, sms)) for parts in range(1, most + 1)}
+            fills = {parts: tiles * parts / round_up(tiles * parts, sms) for parts in range(1, most + 1)}
             if fills and tiles < 2 * sms:
                 counts |= {max(fills, key=lambda parts: min(fills[parts], _FULL_ENOUGH)), min(most, sms // tiles)}
         return sorted(count for count in counts if count > 1)

@@ -11,12 +11,12 @@ import numpy as np
 from jax import lax
 from jax.extend.core import Literal
 
-from fusetrace.compat import Jaxpr, inner_jaxprs, open_jaxpr, scan_counts
+from fusetrace.compat import Jaxpr, all_equations, inner_jaxprs, open_jaxpr, scan_counts
 from fusetrace.testing.checker.callees import callee
 from fusetrace.testing.checker.corrections import refined, true_result, with_longer_sums
 from fusetrace.testing.checker.noise import FOREIGN, Noise, is_inexact, may_be_chained, names, rounds
 from fusetrace.testing.checker.subnormals import to_float32, to_float64
-from fusetrace.testing.checker.xla import KEEPING_CASTS, all_equations, options_for_many_runs, quick_options
+from fusetrace.testing.checker.xla import KEEPING_CASTS, options_for_many_runs, quick_options
 
 _COMBINING = names("reduce reduce_window select_and_scatter scatter-add scatter-sub scatter-mul scatter-min "
                     "scatter-max scatter_add scatter_sub scatter_mul scatter_min scatter_max")  # fmt: skip
@@ -51,7 +51,7 @@ def noisy_evaluator(jaxpr: Jaxpr, args: Sequence[Any]) -> Callable[..., list[Any
 
     jitted = jax.jit(run, compiler_options=options_for_many_runs(jaxpr) | KEEPING_CASTS)
 
-    wide_args, has_chain = _widen_args(args), may_be_chained(all_equations(jaxpr))
+    wide_args, has_chain = _widen_args(args), may_be_chained(all_equations(jaxpr.eqns))
 
     def evaluate(seed: int | None, *, wide: bool = False, on_gpu: bool = False) -> list[Any]:
         # Wide noise goes on choosing between neighbours in half of its draws.
@@ -163,7 +163,7 @@ def _compute(eqn: Any, operands: Sequence[Any]) -> list[Any]:
 
 def _has_rounding(eqn: Any) -> bool:
     """Whether the equation rounds, or one inside it does."""
-    return rounds(eqn) or any(rounds(inner) for body in inner_jaxprs(eqn) for inner in all_equations(body))
+    return rounds(eqn) or any(rounds(inner) for body in inner_jaxprs(eqn) for inner in all_equations(body.eqns))
 
 
 def _is_cast_to_16_bits(eqn: Any) -> bool:

@@ -1,7 +1,7 @@
 """How XLA compiles the references: without its known fault, and quickly where compiling is most of the cost."""
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -38,27 +38,19 @@ def quick_options(jaxpr: Jaxpr) -> dict[str, Any]:
 
 def options_for_many_runs(jaxpr: Jaxpr) -> dict[str, Any]:
     """For code that may run dozens of times: optimised if that is likely to take less time in all."""
-    elements = sum(getattr(var.aval, "size", 0) for eqn in all_equations(jaxpr) for var in eqn.outvars)
-    is_large = elements > _ELEMENTS_PER_EQUATION * sum(1 for _ in all_equations(jaxpr))
+    elements = sum(getattr(var.aval, "size", 0) for eqn in compat.all_equations(jaxpr.eqns) for var in eqn.outvars)
+    is_large = elements > _ELEMENTS_PER_EQUATION * sum(1 for _ in compat.all_equations(jaxpr.eqns))
     return {key: value for key, value in quick_options(jaxpr).items() if not (is_large and key in _UNOPTIMISED)}
 
 
 def has_rounding_library_call(jaxpr: Jaxpr) -> bool:
-    return any(LIBRARY.get(eqn.primitive.name) in ROUNDING_FAMILIES for eqn in all_equations(jaxpr))
+    return any(LIBRARY.get(eqn.primitive.name) in ROUNDING_FAMILIES for eqn in compat.all_equations(jaxpr.eqns))
 
 
 def _suits_the_old_emitters(jaxpr: Jaxpr) -> bool:
     """They get some casts to narrow types wrong, and take exponential time over a chain of pads and slices."""
-    eqns = list(itertools.islice(all_equations(jaxpr), _FEW_EQUATIONS + 1))
+    eqns = list(itertools.islice(compat.all_equations(jaxpr.eqns), _FEW_EQUATIONS + 1))
     dtypes = {str(getattr(atom.aval, "dtype", "")) for eqn in eqns for atom in (*eqn.invars, *eqn.outvars)}
     shifts = sum(eqn.primitive.name in ("pad", "concatenate", "slice", "split") for eqn in eqns)
     is_narrow = any(dtype.startswith(_NARROW_TYPES) for dtype in dtypes)
     return len(eqns) <= _FEW_EQUATIONS and shifts <= _FEW_SHIFTS and not is_narrow
-
-
-def all_equations(jaxpr: Jaxpr) -> Iterator[Any]:
-    """Those of inner jaxprs too."""
-    for eqn in jaxpr.eqns:
-        yield eqn
-        for inner in compat.inner_jaxprs(eqn):
-            yield from all_equations(inner)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from fusetrace.ir.addressed import AddressedChain, Operand
 from fusetrace.ir.analyses import VECTOR_BITS
-from fusetrace.ir.index import ZERO, Guard, Var, ceil_div, of, open_guards, round_up
+from fusetrace.ir.index import ZERO, Guard, Var, ceil_div, of, open_guards
 from fusetrace.ir.kernel.ops import AsyncCopyOp, BoxCopyOp, Chunk, KernelOp, LoopOp, StoreOp, TeamOp, unrolled
 from fusetrace.ir.kernel.values import Digit, Layout, Level
 from fusetrace.ir.section import Load
@@ -73,7 +73,7 @@ class Producer:
         line = of(run) * lines_at_once + thread // _CHUNKS_IN_A_ROW
         term = of(slab) * tile.row_length + thread % _CHUNKS_IN_A_ROW * vector
         outer, inner = point.at.get(fetched.outer, ZERO) + line, point.at.get(fetched.inner, ZERO) + term
-        stored = round_up(fetched.inner.extent, 8 if fetched.address != load.index else 1)
+        stored = fetched.stored_length(load)
         copy = AsyncCopyOp(
             operands=(self._walk.shared[fetched.load], array(load.buffer)),
             index=fetched.address.substitute(point.at | {fetched.outer: outer, fetched.inner: inner}),
