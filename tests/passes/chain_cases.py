@@ -98,8 +98,11 @@ def documents(s, i, j, ids):
     return jnp.where((ids[:, :, None] == ids[:, None])[:, None, None] & (i >= j), s, jnp.finfo(f32).min)
 
 
-def left_padded(fill):
-    return attention(lambda s, i, j, start: jnp.where((i >= j) & (j >= start[:, None, None, None, None]), s, fill))
+def left_padded(fill, softmax=jax.nn.softmax):
+    def adjust(s, i, j, start):
+        return jnp.where((i >= j) & (j >= start[:, None, None, None, None]), s, fill)
+
+    return attention(adjust, softmax)
 
 
 def contrastive(x, y):

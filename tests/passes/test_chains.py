@@ -16,7 +16,7 @@ from fusetrace.ir.nodes import Graph
 from fusetrace.ir.plan import Launch
 from fusetrace.passes.chains.form import form_chains
 from fusetrace.passes.control_flow.carries import input_count
-from tests.passes.chain_cases import CASES, bf16, causal, f16, f32, jax_causal, qkv
+from tests.passes.chain_cases import CASES, Case, bf16, causal, f16, f32, jax_causal, left_padded, qkv, with_dropout
 from tests.passes.matmul_cases import TARGETS
 
 ON_MMA_SYNC = ("causal", "causal_float32", "cross_with_other_widths", "transposed_keys", "learned_bias", "decode")
@@ -262,6 +262,15 @@ def test_weights_that_are_returned_are_stored_and_the_rest_is_chained():
     jitted = ft.jit(case.forward, matmul="fusetrace")
     assert "gives a result of the function" in jitted.lower((), *case.arguments()).explain()
     assert_as_accurate_as_jax(jitted((), *case.arguments()), case.forward, case)
+
+
+def test_dropout_lets_the_nans_of_a_row_of_infinities_through():
+    case = Case(left_padded(-jnp.inf, with_dropout), qkv(2, 100, heads=1), others=(jnp.array([0, 40]),))
+    jitted, arguments = ft.jit(case.forward, matmul="fusetrace"), (case.others, *case.arguments())
+    assert chains(jitted.lower(*arguments))
+    result = jitted(*arguments)
+    assert np.isnan(np.asarray(result[1, :40], f32)).all()
+    assert_as_accurate_as_jax(result, case.forward, case)
 
 
 def test_matmul_xla_leaves_attention_alone():

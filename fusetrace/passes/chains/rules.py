@@ -1,5 +1,6 @@
 """The identities that let sums over the square run in one pass. Each holds in real arithmetic, for any operands."""
 
+import functools
 import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -8,12 +9,13 @@ from dataclasses import replace
 import numpy as np
 
 from fusetrace.ir.dtypes import BF16, BOOL, F16, F32, DType
-from fusetrace.ir.index import Var
+from fusetrace.ir.index import Var, of
 from fusetrace.ir.section import DotValue, MapValue, ReduceValue, Value
 from fusetrace.passes.chains.factors import Factoriser, Factors
 from fusetrace.passes.chains.values import Values, is_source
 
 LOWEST = float(np.finfo(np.float32).min)
+_WITNESSES = 32
 _APPROXIMATIONS = {"exp": "fast_exp", "logistic": "fast_logistic", "div": "fast_div"}
 
 
@@ -157,9 +159,28 @@ def move_factors_out(values: Values, roots: Sequence[int]) -> list[int]:
         if not (factors.masks and outside.thin):
             return scaled
         # Where every term is masked, the factor may be infinite.
-        return values.map("select", values.map("ne", total, values.literal(0)), scaled, values.literal(0))
+        has_a_term = values.map("ne", total, values.literal(0))
+        if _may_hide_a_nan(values, factors):
+            has_a_term = values.map("or", has_a_term, _is_seen_unmasked(values, factors.masks, axes_of(value)))
+        return values.map("select", has_a_term, scaled, values.literal(0))
 
     return values.rewritten(roots, rule)
+
+
+def _may_hide_a_nan(values: Values, factors: Factors) -> bool:
+    """A softmax of nothing but -inf is NaN. Its terms are zeros here, though a later mask may let them through."""
+    behind = values.upstream(_exponentials(values, factors))
+    is_later = factors.masks.isdisjoint(behind) and not any(values.is_of_sources[each] for each in factors.masks)
+    return is_later and -math.inf in map(values.number, behind)
+
+
+def _is_seen_unmasked(values: Values, masks: Iterable[int], axes: Sequence[Var]) -> int:
+    """Whether all the masks hold at one of the first few places along these axes. Dropout's bits are dear."""
+    holds = functools.reduce(functools.partial(values.map, "and"), sorted(masks))
+    firsts = [Var(f"first_{axis}", min(axis.extent, _WITNESSES)) for axis in axes]
+    for axis, first in zip(axes, firsts, strict=True):
+        holds = values.at(holds, axis, of(first))
+    return values.extreme("or", holds, firsts)
 
 
 def _exponentials(values: Values, factors: Factors) -> list[int]:

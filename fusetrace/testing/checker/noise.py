@@ -148,7 +148,9 @@ class Noise(NamedTuple):
         if self.chained is None:
             return rounded
         # Rounded at another scale, a value is as far off as at its own, but independently. Here 0.72 is the mean ulp.
-        elsewhere = x * (1 + 0.72 * float(jnp.finfo(dtype).eps) * draw * (self.seed & 6 != 6))
+        info = jnp.finfo(dtype)
+        ulp = jnp.maximum(0.72 * float(info.eps) * jnp.abs(x), float(info.smallest_subnormal))
+        elsewhere = jnp.where(x == 0, x, x + ulp * draw * (self.seed & 6 != 6))
         return jnp.where(self.chained & may_vary & jnp.isfinite(rounded), elsewhere, rounded)
 
     def _finish(self, eqn: Any, operands: Sequence[Any], result: Any, dtype: Any, is_noisy: bool) -> Any:
@@ -161,6 +163,8 @@ class Noise(NamedTuple):
         moved = self._move(result, jnp.where(exact, 0, _epsilon(dtype) * ulps), name, axes)
         if name in _ADDITIONS and dtype.kind != "c":
             moved = self._either_zero(moved, operands[0] == 0)
+        if name == "mul" and self.chained is not None:  # A chain computes no product that a mask makes zero.
+            moved = self._either_zero(moved, self.chained)
         # The product of two 16-bit floats is exact in float32, yet its rounding is still the compiler's choice.
         return self.round(moved, dtype, ~(exact & _is_integer(result)))
 

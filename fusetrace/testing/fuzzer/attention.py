@@ -57,7 +57,7 @@ def add_attention(draft: ProgramBuilder) -> Value:
     square = _Square(draft, (batch, heads, group, queries, keys), rng.choice(("bfloat16",) * 3 + ("float16",)))
     depth = rng.choice(_HEADS)
     width = rng.choice(_HEADS) if draft.one_in(4) else depth
-    if batch * heads * max(group * queries, keys) * max(depth, width) > draft.most_elements:
+    if batch * heads * group * max(queries, keys) * max(depth, width) > draft.most_elements:
         depth = width = _HEADS[0]
     extents = dict(zip("bhgqkde", (*square.shape, depth, width), strict=True))
     is_wide, repeats = draft.one_in(8), group > 1 and draft.one_in(3)
