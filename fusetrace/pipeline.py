@@ -26,7 +26,8 @@ from fusetrace.passes.kernel.barriers import place_barriers
 from fusetrace.passes.kernel.pairs import pair_arithmetic
 from fusetrace.passes.kernel.prefetch import prefetch_loads
 from fusetrace.passes.kernel.shared_memory import allocate_shared_memory
-from fusetrace.passes.lower.routine import lower
+from fusetrace.passes.loops.fuse import fuse_loops
+from fusetrace.passes.lower.program import lower_program
 from fusetrace.passes.manager import Pass, for_each_segment, pass_on_segments, run_passes, verify_is_graph
 from fusetrace.passes.planner import choose_schedules, find_domains
 from fusetrace.passes.reductions import merge_reductions
@@ -54,6 +55,7 @@ PIPELINE = (
     Pass("contractions", place_contractions, verify_is_graph),
     Pass("reductions", merge_reductions, verify_is_graph),
     Pass("arithmetic", choose_arithmetic, verify_is_graph),
+    Pass("loops", fuse_loops, verify_is_graph),
     Pass("segment", segment, checks.verify_segments),
     Pass("domain", find_domains, for_each_segment(checks.verify_section)),
     pass_on_segments("broadcast", lambda section, _: analyse_broadcast(section), checks.verify_broadcast),
@@ -62,7 +64,7 @@ PIPELINE = (
     Pass("bundle", bundle_launches, checks.verify_bundles),
     Pass("in_place", overwrite_dead_arrays, checks.verify_bundles),
     pass_on_segments("index", index_section, checks.verify_indices),
-    pass_on_segments("lower", lower, checks.verify_lowered),
+    Pass("lower", lower_program, for_each_segment(checks.verify_lowered)),
     pass_on_segments("pairs", pair_arithmetic, checks.verify_lowered),
     pass_on_segments("prefetch", prefetch_loads, checks.verify_lowered),
     pass_on_segments("shared_memory", allocate_shared_memory, checks.verify_allocated),
@@ -75,6 +77,7 @@ _YIELDING_NAMES = (
     "updates",
     "chains",
     "contractions",
+    "loops",
     "in_place",
     "pairs",
     "prefetch",

@@ -13,7 +13,7 @@ from fusetrace.codegen.scalar import prelude_files
 from fusetrace.codegen.tensor_cores import define_wgmma, wgmma_name
 from fusetrace.ir.dtypes import DType
 from fusetrace.ir.index import ceil_div
-from fusetrace.ir.kernel.ops import AccumulateOp, DotOp, KernelOp, MapOp, PairOp, StoreOp, TeamOp, walk
+from fusetrace.ir.kernel.ops import AccumulateOp, DotOp, KernelOp, LoadOp, MapOp, PairOp, StoreOp, walk
 from fusetrace.ir.kernel.routine import Routine
 from fusetrace.ir.nodes import Graph, Map, Reducer, Scatter
 from fusetrace.ir.ops import OPS
@@ -30,8 +30,6 @@ _PRELUDE: Mapping[str, str] = MappingProxyType(
     }
 )
 _NAMED_OPS = 3
-_KINDS = {"multiplier": "matmul", "consumer": "chain"}
-"""Of kernels on tensor cores, by the team that multiplies."""
 _LARGEST_SMALL_BLOCK = 256
 _USUAL_LIMIT = 128
 """ptxas keeps to this many registers where it can, and does so with fewer spills than when it is told to."""
@@ -81,7 +79,7 @@ def _kernel(routines: Sequence[Routine], targets: int, shares_output: bool, targ
     inputs = sum(len(routine.inputs) for routine in routines)
     buffer_count = inputs + targets + (1 if shares_output else sum(len(routine.outputs) for routine in routines))
     every_op = [op for routine in distinct for op in walk(routine.body)]
-    name = _name(every_op)
+    name = _name(every_op, routines[0].kind)
     attributes = f"__cluster_dims__({cluster}, 1, 1) " * (cluster > 1) + _launch_bounds(routines, threads, target)
     entry = Dispatch(routines, inputs + targets, shares_output)
     maps = _tensor_maps(routines[0])
@@ -107,6 +105,8 @@ def _kernel(routines: Sequence[Routine], targets: int, shares_output: bool, targ
         bytes_written=sum(routine.bytes_written for routine in routines),
         sizes=tuple(entry.sizes),
         tensor_maps=maps,
+        is_resident=routines[0].grid.barrier is not None,
+        rereads_outputs=routines[0].rereads_outputs,
     )
 
 
@@ -132,15 +132,14 @@ def _launch_bounds(routines: Sequence[Routine], threads: int, target: Target) ->
     return f"__launch_bounds__({threads}{', 1' * is_large})"
 
 
-def _name(every_op: Sequence[KernelOp]) -> str:
+def _name(every_op: Sequence[KernelOp], kind: str) -> str:
     """Its reducers and its costliest ops, which tell kernels apart in a profile."""
     reducers = (op.result.reducer for op in every_op if isinstance(op, AccumulateOp))
     folds = [f"{'reduce' if reducer.op else 'fold'}_{reducer.name}" for reducer in reducers]
     maps = sorted((op.op for op in every_op if isinstance(op, MapOp)), key=lambda op: (-OPS[op].cost, op == "convert"))
     scatters = ["scatter" for op in every_op if isinstance(op, StoreOp) and (op.positions or op.combiner)]
-    products = [_KINDS[op.name] for op in every_op if isinstance(op, TeamOp) and op.name in _KINDS]
-    scatters = [] if "chain" in products else scatters  # A chain's positions only say which tile it is at.
-    words = list(dict.fromkeys([*products, *scatters, *folds, *maps]))[:_NAMED_OPS] or ["copy"]
+    scatters = scatters if kind in ("", "matmul") else []  # The others' positions mostly say which trip it is.
+    words = list(dict.fromkeys([*filter(None, [kind]), *scatters, *folds, *maps]))[:_NAMED_OPS] or ["copy"]
     return "fusetrace_" + re.sub(r"\W", "", "_".join(words), flags=re.ASCII)
 
 
@@ -155,6 +154,7 @@ def _definitions(every_op: Sequence[KernelOp]) -> Iterator[str]:
     dtypes = {element for element in elements if isinstance(element, DType)} | {node.dtype for node in nodes}
     optional = ["folds.cuh"] * bool(reducers) + ["scatter.cuh"] * bool(combining)
     optional += ["pairs.cuh"] * any(isinstance(op, PairOp) for op in every_op)
+    optional += ["scalars.cuh"] * any(map(_moves_a_scalar, every_op))
     dots = [op for op in every_op if isinstance(op, DotOp)]
     if dots:
         optional += ["teams.cuh", "fragments.cuh", "hopper.cuh" if dots[0].warpgroup_columns else "warp_dot.cuh"]
@@ -166,3 +166,7 @@ def _definitions(every_op: Sequence[KernelOp]) -> Iterator[str]:
     yield PRELUDE_END
     for lines in (*map(define_reducer, reducers), *map(define_combiner, combiners)):
         yield "\n".join(lines) + "\n"
+
+
+def _moves_a_scalar(op: KernelOp) -> bool:
+    return isinstance(op, LoadOp | StoreOp) and not op.chunks and isinstance(op.operands[0].element, DType)

@@ -38,7 +38,11 @@ def define_routine(name: str, routine: Routine) -> Iterator[str]:
     """The function takes the number of its block, then the size if it has one, and then its arrays."""
     numbers = ["block", *([routine.grid.size[0].name] if routine.grid.size else [])]
     counts = ", ".join(f"const {routine.index_type.register} {number}" for number in numbers)
-    arrays = "".join(f",\n    {kind} __restrict__ {array}" for kind, array in parameters(routine))
+    # The compiler may keep what it has read through a restricted pointer, even across a barrier.
+    shared = {output.name for output in routine.outputs if output.is_phased or output == routine.grid.barrier}
+    arrays = "".join(
+        f",\n    {kind} {'__restrict__ ' * (each not in shared)}{each}" for kind, each in parameters(routine)
+    )
     arrays += ",\n    const TensorMap* maps" * bool(routine.tensor_maps)
     yield from (f"// {line}" for line in routine.summary)
     yield f"DEVICE void {name}({counts}{arrays}) {{"
@@ -84,6 +88,8 @@ class _Printer:
             yield f"const {self._counter} {var} = {index(first)} < {index(second)} ? {index(first)} : {index(second)};"
         for value, offset in self._routine.allocations:
             yield f"auto* {value.name} = ({_stored_type(value)}*)(smem + {offset});"
+        if grid.barrier:
+            yield f"GridBarrier grid{{{grid.barrier.name}}};"
         yield from self._region(self._routine.body, ())
 
     # Variables
@@ -137,7 +143,7 @@ class _Printer:
             yield from self._copy(value, first) if first else ()
         elif first:
             yield f"{_register_type(value)} {value.name} = {self._text(first)};"
-        elif value in op.results:
+        elif value in op.results and not isinstance(op, ops.RegionOp):
             self._undeclared.add(value)
         else:
             yield f"{_register_type(value)} {value.name};"
@@ -171,7 +177,7 @@ class _Printer:
     def _region(self, body: Sequence[ops.KernelOp], outer: Path) -> Iterator[str]:
         last_quoted = None
         for number, op in enumerate(body):
-            if is_spelt_out(op):
+            if is_spelt_out(op) or isinstance(op, ops.PhaseOp):
                 continue
             if op.source and op.source != last_quoted:
                 yield quoted(last_quoted := op.source)
@@ -190,7 +196,8 @@ class _Printer:
             return
         if isinstance(op, ops.BranchOp):
             first, second = (self._arm(op, number, path) for number in range(2))
-            yield from block(f"if ({self._text(op.operands[0])})", first)[:-1] + block("} else", second)
+            taken = block(f"if ({self._text(op.operands[0])})", first)
+            yield from taken[:-1] + block("} else", second) if second else taken
             return
         var, condition, body = op.digit.var, self._indices.condition(op.guards), list(self._region(op.body, path))
         if isinstance(op, ops.TileLoopOp):
@@ -201,8 +208,11 @@ class _Printer:
             return
         assert isinstance(op, ops.LoopOp)
         body += [line for pair in zip(op.carries, op.nexts, strict=True) for line in self._copy(*pair)]
+        yield f"#pragma unroll {op.unroll}"
+        if isinstance(op, ops.WhileOp):
+            yield from block(f"while ({self._text(op.carries[0])})", body)
+            return
         condition = condition or f"{var} < {self._text(op.trips) if op.trips else var.extent}"
-        yield "#pragma unroll 1"
         yield from block(f"for ({self._counter} {var} = 0; {condition}; ++{var})", body)
 
     def _arm(self, branch: ops.BranchOp, number: int, path: Path) -> list[str]:
@@ -253,6 +263,10 @@ class _Printer:
                 return [self._pack(op)]
             case ops.ExchangeOp():
                 return [f"{self._name(op.result)} = exchanged_in_quads({self._name(op.operands[0])});"]
+            case ops.OrderOp():
+                return [f"order_pairs<{op.distance}>({self._name(op.result)});"]
+            case ops.ExitOp():
+                return when(self._text(op.operands[0]), ["return;"])
             case ops.LoadOp():
                 return self._load(op)
             case ops.StoreOp():
@@ -280,6 +294,8 @@ class _Printer:
                 return open_ring(op)
             case ops.AcquireOp() | ops.ReleaseOp():
                 return when(self._indices.condition(op.guards), ring_calls(op))
+            case ops.BarrierOp(scope=ops.Scope.GRID):
+                return ["grid_sync(grid);"]
             case ops.BarrierOp() if self._team:
                 return [f"team_barrier({1 + self._team.first // WARPGROUP}, {self._team.digit.var.extent});"]
             case ops.BarrierOp():
@@ -315,6 +331,10 @@ class _Printer:
 
     def _load(self, op: ops.LoadOp) -> list[str]:
         indices, pack, calls = self._indices_of(op), op.result, []
+        if not op.chunks:
+            text = f"load_scalar<{pack.dtype}>({op.operands[0].name}, {indices.index(op.index)})"
+            condition = indices.condition(op.guards)
+            return [self._assign(pack, f"{condition} ? {text} : {literal(0, pack.dtype)}" if condition else text)]
         for offset, width, may_overrun in op.chunks:
             target = f"{self._name(pack)}, {indices.index(self._vector_start(pack) + offset)}"
             address = self._address(op.operands[0], indices, op.index + offset)
@@ -328,6 +348,9 @@ class _Printer:
     def _store(self, op: ops.StoreOp) -> list[str]:
         indices, (memory, stored, *masks) = self._indices_of(op), op.operands
         condition = " && ".join(filter(None, [*map(self._text, masks), indices.condition(op.guards)]))
+        if not stored.is_packed and isinstance(stored.element, DType):
+            place, scalar = f"{memory.name}, {indices.index(op.index)}", f"single<{stored.dtype}>({self._text(stored)})"
+            return when(condition, [f"{_store_function(op, 1)}({place}, {scalar}, 0);"])
         if not stored.is_packed:
             slot = f"{memory.name}[{indices.index(op.index)}]"
             slot = f"*cluster_peer(&{slot}, {indices.index(op.rank)})" if memory.space is Space.CLUSTER else slot

@@ -51,7 +51,7 @@ def updated_pairs(op: ops.KernelOp) -> list[tuple[Value, Value]]:
     match op:
         case ops.AccumulateOp() | ops.ExtractOp():
             return [(op.result, op.operands[0])]
-        case ops.DotOp() | ops.MapOp(overwrites=True):
+        case ops.DotOp() | ops.OrderOp() | ops.MapOp(overwrites=True):
             return [(op.result, op.operands[0])]
         case ops.AbsorbOp() | ops.AwaitOp():
             return list(zip(op.results, op.operands, strict=True))

@@ -9,6 +9,7 @@ from fusetrace.ir.index import ZERO, Index, flatten, of, unflatten
 from fusetrace.ir.nodes import (
     Concat,
     Constant,
+    ControlFlow,
     Gather,
     Graph,
     Input,
@@ -124,6 +125,11 @@ class Builder:
 
     def result(self, call: int, position: int, like: Node) -> int:
         return self.add(Result(shape=like.shape, dtype=like.dtype, operands=(call,), position=position))
+
+    def control_flow(self, node: ControlFlow) -> list[int]:
+        """Adds a loop or a branch, and gives all its results."""
+        call, body = self.add(node), node.bodies[0]
+        return [self.result(call, position, body[output]) for position, output in enumerate(body.outputs)]
 
     def reduce(self, reducer: Reducer, operands: Sequence[int], axes: Sequence[int]) -> list[int]:
         """One node for each operand."""

@@ -80,6 +80,36 @@ class ChainCosts:
     """For each column of a tile's results."""
 
 
+@dataclass(frozen=True, kw_only=True)
+class LoopCosts:
+    """Those of a loop as one kernel, and as XLA's. They are set by hand, and not fitted."""
+
+    lone_cycles: float = 2.5
+    """For each instruction of a warp that no other warp hides."""
+    issued_per_cycle: float = 3.0
+    near_cycles: float = 60.0
+    """The wait for a group of loads from shared memory or L1."""
+    far_cycles: float = 450.0
+    """Likewise, from L2."""
+    l2_bytes_per_cycle: float = 40.0
+    """Into one SM."""
+    cached_bytes: float = 150e3
+    """A read-only array of this size stays in L1."""
+    fold_cycles: float = 150.0
+    block_barrier_cycles: float = 40.0
+    grid_barrier_us: float = 1.1
+    while_trips: float = 16.0
+    """What is assumed where the number is not known."""
+
+    # XLA's
+    kernel_us: float = 2.4
+    """The least time from one kernel's start to the next one's."""
+    wait_us: float = 12.0
+    """For the host to learn whether to go on, or which branch to take."""
+    doubt: float = 1.15
+    """XLA's loop is kept unless it is expected to take this many times as long."""
+
+
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Costs(HashedOnce):
     """The defaults are for Hopper."""
@@ -211,9 +241,9 @@ class Costs(HashedOnce):
 
     matmul: MatmulCosts = MatmulCosts()
     chain: ChainCosts = ChainCosts()
+    loop: LoopCosts = LoopCosts()
 
     def __post_init__(self) -> None:
-        if isinstance(self.matmul, Mapping):  # As `dataclasses.asdict` gives them.
-            object.__setattr__(self, "matmul", MatmulCosts(**self.matmul))
-        if isinstance(self.chain, Mapping):
-            object.__setattr__(self, "chain", ChainCosts(**self.chain))
+        for name, kind in (("matmul", MatmulCosts), ("chain", ChainCosts), ("loop", LoopCosts)):
+            if isinstance(given := getattr(self, name), Mapping):  # As `dataclasses.asdict` gives them.
+                object.__setattr__(self, name, kind(**given))

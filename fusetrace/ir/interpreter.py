@@ -45,6 +45,7 @@ from fusetrace.ir.nodes import (
 )
 from fusetrace.ir.ops import OPS
 from fusetrace.ir.pairs import as_complex, as_pairs, is_complex, view_of_whole_pairs
+from fusetrace.ir.whole_kernels import LoopKernel, Sort, WholeKernel
 
 _FOLD_FAN_IN = 8
 """Elements that each step of a reduction folds in sequence. With two, XLA has three times as much to compile."""
@@ -76,6 +77,10 @@ def evaluate(node: Node, operands: Sequence[Any]) -> Any:
     if isinstance(node, Chain):
         with jax.enable_x64(True):
             return evaluate_chain(node, operands)
+    if isinstance(node, WholeKernel):
+        return _evaluate_kernel(node, operands)
+    if isinstance(node, Sort):
+        return (_sorted(operands[0], node.count),)
     if isinstance(node, Call):
         typed = (as_complex(x) if at in node.complex_operands else as_pairs(x) for at, x in enumerate(operands))
         return tuple(node.bind(*typed))
@@ -87,6 +92,22 @@ def evaluate(node: Node, operands: Sequence[Any]) -> Any:
             if (whole := view_of_whole_pairs(node, (*source.shape, 2))) is not None:
                 return _evaluate_array(whole, operands)
         return _evaluate_array(node, [as_pairs(operand) for operand in operands])
+
+
+def _evaluate_kernel(node: WholeKernel, operands: Sequence[Any]) -> tuple[Any, ...]:
+    with jax.enable_x64(True):
+        zeros = [jnp.zeros(each.shape, each.dtype.numpy) for each in node.result_types]
+    if isinstance(node, LoopKernel) and node.may_exit:
+        return (*zeros[:-1], jnp.ones_like(zeros[-1]))  # To give up is always right, since XLA then runs the loop.
+    inputs = operands[: sum(isinstance(each, Input) for each in node.work.nodes)]
+    return (*interpret(node.work, inputs), *zeros[len(node.work.outputs) :])
+
+
+def _sorted(words: Any, count: int) -> Any:
+    """A count of more than the row's length pads it with the greatest word."""
+    with jax.enable_x64(True):
+        padding = [(0, 0, 0)] * (words.ndim - 1) + [(0, count - words.shape[-1], 0)]
+        return lax.pad(lax.sort(words), np.array(np.iinfo(words.dtype).max, words.dtype), padding)
 
 
 def _needs_64_bits(node: Node, operands: Sequence[Any]) -> bool:

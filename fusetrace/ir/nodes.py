@@ -326,7 +326,7 @@ class Call(Node):
     """Tells calls apart, so that two are never taken for one."""
     effectful: bool = False
     reason: str = ""
-    """Why a fallback is one, or why a matrix product is left to XLA."""
+    """Why a fallback is one, or why a matrix product or a loop is XLA's or ours."""
     complex_operands: tuple[int, ...] = ()
     """The positions of the operands whose pairs of reals are complex numbers to JAX."""
     bind: Callable[..., Sequence[Any]] = field(default=_has_no_binding, compare=False, repr=False)
@@ -363,6 +363,8 @@ class Loop(ControlFlow):
 
     trips: int | None
     """If None, it runs for as long as its first carry, a boolean, is true."""
+    is_masked: bool = False
+    """That carry is the `any` of the second, a mask of the members of a batch that a trip changes."""
 
     @property
     def body(self) -> Graph:

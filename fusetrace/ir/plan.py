@@ -35,6 +35,10 @@ class Kernel:
     """The numbers that depend on the leading extent. They are not in the source, so that it serves other extents."""
     tensor_maps: tuple[TensorMap, ...] = ()
     """If there are any, they are a second parameter. They hold addresses, so each launch encodes them."""
+    is_resident: bool = False
+    """Its blocks wait for each other, so all must run at once. It gives the same results with fewer of them."""
+    rereads_outputs: bool = False
+    """Its threads hand values to each other through its outputs, and may leave parts of those unwritten."""
 
 
 @dataclass(frozen=True)

@@ -37,6 +37,7 @@ from fusetrace.ir.nodes import (
 )
 from fusetrace.ir.ops import OPS
 from fusetrace.ir.printer import format_node
+from fusetrace.ir.whole_kernels import WholeKernel
 
 _POINTS = 2**14
 """An index that its interval bounds do not clear is tried at every point, or at this many if there are more."""
@@ -89,6 +90,8 @@ def _check_node(graph: Graph, node_id: int) -> None:
         _check_arity(operands, 0)
     elif isinstance(node, ControlFlow):
         _check_control_flow(node, operands)
+    elif isinstance(node, WholeKernel):
+        verify(node.work)
     elif isinstance(node, Call):
         _require(node.role != "fallback" or node.reason, "a fallback must give its reason")
     else:

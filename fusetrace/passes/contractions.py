@@ -82,8 +82,9 @@ def place_contractions(graph: Graph, target: Target) -> Graph:
         node = with_result_axes(node, wanted)
         groups = _Groups.of(builder, node)
         is_shared = any(len(users[each]) > 1 and graph[each].size >= _LARGE for each in graph[old_id].operands)
-        form = _as_sum if _is_thin(builder, node, groups, is_shared) else _as_matrix_product
-        return builder.transpose(form(builder, node, groups), [wanted.index(axis) for axis in range(len(wanted))])
+        is_thin = _is_thin(builder, node, groups, is_shared)
+        placed = as_sum(builder, node) if is_thin else _as_matrix_product(builder, node, groups)
+        return builder.transpose(placed, [wanted.index(axis) for axis in range(len(wanted))])
 
     return rewrite(graph, rule)
 
@@ -120,7 +121,9 @@ def _sums_down_columns(builder: Builder, node: Contract, groups: _Groups, side: 
     return not groups.batch and order[-1] not in groups.summed
 
 
-def _as_sum(builder: Builder, node: Contract, groups: _Groups) -> int:
+def as_sum(builder: Builder, node: Contract) -> int:
+    """As elementwise products and a reduction."""
+    groups = _Groups.of(builder, node)
     dtypes = [node.dtype, *(builder[operand].dtype for operand in node.operands)]
     dtype = (F64 if F64 in dtypes else F32) if any(each.is_float for each in dtypes) else node.dtype
     if not node.dtype.is_float and dtypes[1] != dtypes[2]:

@@ -278,7 +278,7 @@ def _scan_in_chunks(builder: Builder, node: Scan, target: Target) -> int | None:
     chunks = ceil_div(length, chunk)
     split = (*node.shape[:axis], chunks, chunk, *node.shape[axis + 1 :])
     pieces = [
-        builder.reshape(_shifted(builder, operand, identity, axis, chunks * chunk, 0), split)
+        builder.reshape(shifted(builder, operand, identity, axis, chunks * chunk, 0), split)
         for operand, identity in zip(node.operands, node.reducer.identities, strict=True)
     ]
     others = [each for each in range(len(split)) if each != axis + 1]
@@ -290,7 +290,7 @@ def _scan_in_chunks(builder: Builder, node: Scan, target: Target) -> int | None:
             node, shape=builder[totals[0]].shape, dtype=identity.dtype, operands=tuple(totals), result=result
         )
         running = _scan_in_chunks(builder, scan, target) or builder.add(scan)
-        carried.append(builder.broadcast(_shifted(builder, running, identity, axis, chunks, 1), split, others))
+        carried.append(builder.broadcast(shifted(builder, running, identity, axis, chunks, 1), split, others))
     # With the carry in its first element, a chunk's scan is final, and is written only once.
     place = builder.iota(split, coordinates(split)[axis + 1])
     is_first = builder.compare("eq", place, builder.full_like(place, 0))
@@ -301,7 +301,7 @@ def _scan_in_chunks(builder: Builder, node: Scan, target: Target) -> int | None:
     return builder.view(padded, node.shape, coordinates(node.shape))
 
 
-def _shifted(builder: Builder, operand: int, fill: Constant, axis: int, length: int, offset: int) -> int:
+def shifted(builder: Builder, operand: int, fill: Constant, axis: int, length: int, offset: int) -> int:
     """The operand moved up by `offset` along an axis of this length, with `fill` around it."""
     old = builder[operand].shape
     shape = (*old[:axis], length, *old[axis + 1 :])

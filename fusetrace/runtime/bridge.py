@@ -51,7 +51,7 @@ def launch(
     resolved, gpus = _resolve(backend)
     if not _is_loaded(key := _key(kernel, resolved), gpus):
         _load(key, kernel, resolved, gpus)
-    if isinstance(loaded := _loaded[key], CudaKernel):
+    if isinstance(loaded := _loaded[key], CudaKernel) and not kernel.is_resident:
         for ordinal in gpus:
             shortcut.add(key, ordinal, loaded)
     # Without a spare result, a launch that makes all of a loop's carries becomes the root of the loop's body. XLA takes

@@ -18,7 +18,7 @@ from fusetrace.runtime.tensor_maps import TensorMaps
 EVENT_WITHOUT_TIMING = 2
 OLDEST_ARCH = 80
 
-_NOT_READY = 600
+_NOT_READY, _TOO_MANY_RESIDENT_BLOCKS = 600, 720
 _OLDEST_CUDA = (12, 1)
 """The first release that lets a kernel have more than 4 KB of parameters."""
 _PORTABLE_CLUSTER = 8
@@ -44,6 +44,7 @@ class CudaKernel:
         self._api = _api()
         self.name, self.buffer_count, self.sizes = kernel.name, kernel.buffer_count, kernel.sizes
         self.configuration = (*kernel.grid, *kernel.block, kernel.shared_bytes)
+        self.is_resident = kernel.is_resident
         self._struct_bytes = 8 * (kernel.buffer_count + len(kernel.sizes))
         self._kernel = kernel
         self.functions: dict[int, Any] = {}
@@ -62,6 +63,8 @@ class CudaKernel:
                 if self._kernel.tensor_maps and not self.tensor_maps:
                     with _loading_on(ordinal):
                         self.tensor_maps = TensorMaps(self._api, self._kernel.tensor_maps)
+                if self.is_resident:
+                    self._limit_blocks(device_target(ordinal).sm_count)
                 self.ordinals.add(ordinal)
         except (CompileError, KernelError) as error:
             raise type(error)(f"kernel {self.name}: {error}") from None
@@ -75,16 +78,28 @@ class CudaKernel:
         gpu_count, last_stream, enqueue = self._bound
         if stream != last_stream or not gpu_count == len(self.functions) == 1:
             enqueue = self._bind(stream)
-        (status,) = enqueue(start + self._struct_bytes, 0)
+        (status,) = enqueue(start + self._struct_bytes)
+        # The driver refuses a resident grid that does not fit, as where the process has only a share of the SMs.
+        while status == _TOO_MANY_RESIDENT_BLOCKS and self.configuration[0] > 1:
+            self._limit_blocks(self.configuration[0] // 2)
+            (status,) = self._bind(stream)(start + self._struct_bytes)
         if status:
             raise KernelError(f"kernel {self.name}: {failure('cuLaunchKernel', status)}")
 
-    def _bind(self, stream: int) -> Callable[[int, int], Any]:
+    def _limit_blocks(self, most: int) -> None:
+        self.configuration, self._bound = (min(self.configuration[0], most), *self.configuration[1:]), (0, 0, None)
+
+    def _bind(self, stream: int) -> Callable[[int], Any]:
         """`cuLaunchKernel` with all but the parameters. With one GPU, it serves the next launch on that stream."""
         functions = list(self.functions.values())
         function = functions[0] if len(functions) == 1 else self._current_function()
         # A cluster's size is compiled into the kernel, so it needs no launch attribute.
-        bound = functools.partial(self._api.cuLaunchKernel, function, *self.configuration, _stream_object(stream))
+        launch = (
+            self._api.cuLaunchCooperativeKernel
+            if self.is_resident
+            else functools.partial(self._api.cuLaunchKernel, extra=0)
+        )
+        bound = functools.partial(launch, function, *self.configuration, _stream_object(stream))
         self._bound = len(functions), stream, bound
         return bound
 

@@ -13,7 +13,6 @@ import jax
 import ml_dtypes
 import numpy as np
 
-from fusetrace.ir.chain import Chain
 from fusetrace.ir.dot_general import DotGeneral
 from fusetrace.ir.nodes import Call, Graph, all_nodes, with_calls
 from fusetrace.ir.plan import Plan
@@ -42,10 +41,9 @@ def fetch(graph: Graph, target: Target, compile_plan: Callable[[], Plan]) -> Pla
 
 def _with_binds(plan: Plan, bind_of: Callable[[Call], Any]) -> Plan:
     def rebound(call: Call) -> Call:
-        # The passes make chains, and the calls of matrix products. Both are plain data.
-        return (
-            call if isinstance(call, Chain) or isinstance(call.bind, DotGeneral) else replace(call, bind=bind_of(call))
-        )
+        # Our own kernels are plain data, as are the calls of matrix products that the passes make.
+        is_plain = call.role == "kernel" or isinstance(call.bind, DotGeneral)
+        return call if is_plain else replace(call, bind=bind_of(call))
 
     bodies = {node: tuple(_with_binds(each, bind_of) for each in plans) for node, plans in plan.bodies.items()}
     return replace(plan, graph=with_calls(plan.graph, rebound), bodies=bodies)

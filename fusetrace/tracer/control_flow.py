@@ -31,14 +31,12 @@ def _body(eq: Equation, operands: Sequence[int], carry_count: int, build: _Build
 def _add(
     eq: Equation, kind: type[ControlFlow], operands: Sequence[int], bodies: Sequence[Graph], **fields: Any
 ) -> list[int]:
-    builder, first = eq.importer.builder, bodies[0]
     effectful = any(isinstance(node, Call) and node.effectful for body in bodies for node in body.nodes)
     node = kind(
         shape=(), dtype=NO_VALUE, operands=tuple(operands), primitive=eq.name, role="library", params="",
         serial=next(eq.importer.serials), effectful=effectful, bodies=tuple(bodies), **fields,
     )  # fmt: skip
-    call = builder.add(node)
-    return [builder.result(call, position, first[output]) for position, output in enumerate(first.outputs)]
+    return eq.importer.builder.control_flow(node)
 
 
 def scan(b: Builder, eq: Equation) -> list[int]:
@@ -120,7 +118,7 @@ def while_loop(b: Builder, eq: Equation) -> list[int]:
 
     operands = [*flags, *carries, *consts]
     body = _body(eq, operands, len(flags) + len(carries), build)
-    return _add(eq, Loop, operands, [body], trips=None)[len(flags) :]
+    return _add(eq, Loop, operands, [body], trips=None, is_masked=len(flags) > 1)[len(flags) :]
 
 
 def conditional(b: Builder, eq: Equation) -> list[int]:

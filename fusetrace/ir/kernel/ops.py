@@ -4,7 +4,7 @@ An op works on whole values, and its operands are broadcast along the digits tha
 change what the ops inside it mean. It only has a thread run all of them on one element before it starts the next.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum
 from typing import Literal, NamedTuple
@@ -143,6 +143,13 @@ class ExchangeOp(KernelOp):
     digit: Digit
 
 
+@dataclass(frozen=True, kw_only=True)
+class OrderOp(KernelOp):
+    """Of each two of a thread's elements whose numbers differ in the bit `distance`, puts the lesser first."""
+
+    distance: int
+
+
 # Memory
 
 
@@ -157,10 +164,13 @@ class Chunk(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class LoadOp(IndexedOp):
-    """The vectors that start at `index` in `operands[0]`. Where a guard fails, they are `operands[1]`, or else zero."""
+    """The vectors that start at `index` in `operands[0]`. Where a guard fails, they are `operands[1]`, or else zero.
 
-    chunks: tuple[Chunk, ...]
-    size: Index
+    Without chunks it loads scalars.
+    """
+
+    chunks: tuple[Chunk, ...] = ()
+    size: Index = ZERO
     """The array's number of elements."""
 
 
@@ -176,7 +186,7 @@ class PartialVector(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class StoreOp(IndexedOp):
-    """Writes the vectors or the states `operands[1]` at `index` in `operands[0]`.
+    """Writes the vectors, scalars or states `operands[1]` at `index` in `operands[0]`.
 
     It does so where the guards hold, and where `operands[2]` is true if there is one.
     """
@@ -341,10 +351,22 @@ class LoopOp(RegionOp):
     """Each run of this many trips uses the next slot of its rings. With 0, all trips use the same one."""
     trips: Value | None = None
     """Their number, if the kernel computes it. It is at least 1, and at most the digit's extent."""
+    unroll: int = 1
+    """How many trips NVIDIA's compiler is to write out together, so that their loads overlap."""
 
     @property
     def reads(self) -> tuple[Value, ...]:
         return (*self.operands, self.trips) if self.trips else self.operands
+
+
+@dataclass(frozen=True, kw_only=True)
+class WhileOp(LoopOp):
+    """It runs for as long as its first carry is true. Its digit only names it."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExitOp(KernelOp):
+    """Ends the thread if the operand is true, which must be the same for all threads that wait for each other."""
 
 
 _ONCE = Digit(Var("once", 1), Level.STEP)
@@ -434,6 +456,8 @@ class Scope(Enum):
     CLUSTER_ARRIVE = "cluster arrive"
     CLUSTER_WAIT = "cluster wait"
     """With the arrival, a barrier in two halves that orders no memory. After it, the other blocks have started."""
+    GRID = "grid"
+    """Only in a resident grid."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -441,6 +465,27 @@ class BarrierOp(KernelOp):
     """Waits for the other threads. Afterwards each sees what the others wrote before."""
 
     scope: Scope
+
+
+class Use(NamedTuple):
+    """How a phase touches an array."""
+
+    array: Value
+    writes: bool
+    owner: Hashable = None
+    """Uses with the same owner, unless that is None, touch each element from the same thread."""
+    copy: int = 0
+    loop: Var | None = None
+    """The array has two copies, 0 and 1, which swap their numbers after each trip of this loop."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class PhaseOp(KernelOp):
+    """Starts a phase: work in which no thread needs what another does. It is only a note for the `barriers` pass."""
+
+    uses: tuple[Use, ...]
+    scope: Scope
+    """The threads that share the arrays."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -474,6 +519,9 @@ def walk(ops: Iterable[KernelOp]) -> Iterator[KernelOp]:
 def with_bodies(
     ops: Iterable[KernelOp], change: Callable[[Sequence[KernelOp]], Iterable[KernelOp]]
 ) -> tuple[KernelOp, ...]:
-    """The ops with `change` applied to them, and before that to the body of each serial loop and team among them."""
-    inner = [replace(op, body=with_bodies(op.body, change)) if isinstance(op, LoopOp | TeamOp) else op for op in ops]
+    """The ops with `change` applied to them, and before that to the body of each loop, branch and team among them."""
+    inner = [
+        replace(op, body=with_bodies(op.body, change)) if isinstance(op, LoopOp | BranchOp | ArmOp | TeamOp) else op
+        for op in ops
+    ]
     return tuple(change(inner))

@@ -60,6 +60,8 @@ def _expression(op: ops.KernelOp) -> str:
             return f"{'round and ' * op.rounds}pack {operands}"
         case ops.ExchangeOp():
             return f"exchange the words of {operands} with {op.digit}"
+        case ops.OrderOp():
+            return f"order the elements of {operands} that are {op.distance} apart"
         case ops.LoadOp():
             return f"load {op.operands[0]}[{op.index}]{_chunks(op.chunks)}" + "".join(
                 f" or {each}" for each in op.operands[1:]
@@ -96,12 +98,18 @@ def _expression(op: ops.KernelOp) -> str:
             return f"unrolled {op.digit}"
         case ops.LoopOp():
             carries = _listed(f"{carry} = {first}" for carry, first in zip(op.carries, op.operands, strict=True))
-            head = f"loop {op.digit.var}<{op.trips or op.digit.var.extent}"
+            limit = f" while {op.carries[0]}" if isinstance(op, ops.WhileOp) else f"<{op.trips or op.digit.var.extent}"
+            head = f"loop {op.digit.var}{limit}"
             return head + f" carrying {carries}" * bool(carries) + f" at depth {op.depth}" * (op.depth > 1)
         case ops.BranchOp():
             return f"branch on {operands}"
         case ops.ArmOp():
             return "arm"
+        case ops.ExitOp():
+            return f"exit if {operands}"
+        case ops.PhaseOp():
+            uses = dict.fromkeys(f"{'writes' if use.writes else 'reads'} {use.array}" for use in op.uses)
+            return f"phase that {_listed(uses)}"
         case ops.BarrierOp():
             return f"barrier {op.scope.value}"
         case ops.FenceOp():

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from typing import Literal
 
 from fusetrace.ir.caching import HashedOnce, computed_once
 from fusetrace.ir.dtypes import U64, DType
@@ -28,6 +29,8 @@ class Grid:
     """A greater size takes more blocks."""
     minima: tuple[tuple[Var, Index, Index], ...] = ()
     """Variables that are the lesser of two indices."""
+    barrier: Value | None = None
+    """If the grid is resident: the output, at first zero, in which its blocks count their arrivals at barriers."""
 
     @property
     def thread(self) -> Digit:
@@ -51,6 +54,8 @@ class Routine(HashedOnce):
     """The cost model's estimate for one thread."""
     bytes_read: int
     bytes_written: int
+    kind: Literal["", "matmul", "chain", "loop", "sort"] = ""
+    """For its kernel's name."""
     allocations: tuple[tuple[Value, int], ...] = ()
     """Each value in shared memory with its offset in bytes, from the `shared_memory` pass on."""
     has_barriers: bool = False
@@ -68,6 +73,11 @@ class Routine(HashedOnce):
     @computed_once
     def tensor_maps(self) -> tuple[TensorMap, ...]:
         return tuple(dict.fromkeys(op.tensor_map for op in walk(self.body) if isinstance(op, BoxCopyOp)))
+
+    @property
+    def rereads_outputs(self) -> bool:
+        """Whether its threads hand values to each other through global memory."""
+        return any(output.is_phased for output in self.outputs)
 
     def header(self) -> Iterator[str]:
         arrays = (*(value for _, value in self.inputs), *self.outputs)

@@ -119,6 +119,8 @@ class Value:
     """In shared memory, it has a copy in each slot of this. An op means the one that its team last acquired."""
     tile: OperandTile | None = None
     """In shared memory, it is an operand of tensor cores, and its addresses are swizzled."""
+    is_phased: bool = False
+    """In memory, each `PhaseOp` says how it is used until the next."""
 
     def __hash__(self) -> int:
         return hash(self.name)

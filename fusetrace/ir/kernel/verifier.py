@@ -3,7 +3,7 @@
 from collections import ChainMap
 from collections.abc import Iterable, Sequence
 
-from fusetrace.ir.dtypes import BOOL, F32, DType
+from fusetrace.ir.dtypes import BOOL, F32
 from fusetrace.ir.index import Guard, Index, Var
 from fusetrace.ir.kernel import ops
 from fusetrace.ir.kernel.printer import format_ops
@@ -28,6 +28,7 @@ class _Verifier:
         self._arrays = self._read_only.union(routine.outputs)
         self._given = {digit.var for digit in (*grid.digits, grid.thread)} | {var for var, _, _ in grid.minima}
         self._given.update([grid.size[0]] if grid.size else [])
+        self._is_resident = grid.barrier is not None
         self._names: set[str] = set()
 
     def region(self, body: Sequence[ops.KernelOp], visible: ChainMap[str, Value], around: tuple[Digit, ...]) -> None:
@@ -89,6 +90,8 @@ class _Verifier:
             digit.is_in_thread for digit in around
         ):
             yield "only straight-line work may be unrolled"
+        if isinstance(op, ops.BarrierOp) and op.scope is ops.Scope.GRID and not self._is_resident:
+            yield "only the blocks of a resident grid may wait for each other"
         if ops.written_array(op) in self._read_only:
             yield f"{op.operands[0]} is an input"
         yield from _layout_problems(op, around)
@@ -187,19 +190,21 @@ def _type_problems(op: ops.KernelOp) -> Iterable[str]:
         case ops.AwaitOp():
             if [each.element for each in op.results] != elements:
                 yield "it changes the type of the elements"
-        case ops.PackOp() | ops.InsertOp() | ops.CopyOp() | ops.ExchangeOp():
+        case ops.PackOp() | ops.InsertOp() | ops.CopyOp() | ops.ExchangeOp() | ops.OrderOp():
             if any(each.element != elements[0] for each in (*op.operands, *op.results)):
                 yield "it changes the type of the elements"
         case ops.LoopOp():
             if any([each.element for each in values] != elements for values in (op.carries, op.nexts, op.results)):
                 yield "the type of a carry changes"
+    if isinstance(op, ops.WhileOp | ops.ExitOp | ops.BranchOp) and elements[:1] != [BOOL]:
+        yield "its condition is no boolean"
 
 
 def _access_problems(op: ops.LoadOp | ops.StoreOp) -> Iterable[str]:
     memory, moved = op.operands[0], op.result if isinstance(op, ops.LoadOp) else op.operands[1]
     if memory.space is Space.REGISTERS or not memory.layout.at(Level.ADDRESS):
         yield f"{memory} has no addresses"
-    if moved.element != memory.element or moved.is_packed != isinstance(memory.element, DType):
+    if moved.element != memory.element or moved.is_packed != bool(op.chunks):
         yield f"{moved} does not lie in registers as {memory} does in memory"
     for chunk in op.chunks:
         if chunk.offset + chunk.width > moved.layout.digits[-1].var.extent:

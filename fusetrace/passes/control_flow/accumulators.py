@@ -47,8 +47,7 @@ def sum_after_loop(builder: Builder, loop: Loop) -> dict[int, int]:
     moved, stacked = ([], []) if counter is None else _worth_moving(builder, loop, counter)
     count = loop.carry_count
     if counter is None or not moved:
-        call = builder.add(loop)
-        return {position: builder.result(call, position, loop.body[position]) for position in range(count)}
+        return dict(enumerate(builder.control_flow(loop)))
 
     kept = set(range(count + len(stacked))) - {each.position for each in moved}
     new_loop, positions = without_needless_carries(with_stacks(builder, loop, counter, stacked), kept)

@@ -37,7 +37,8 @@ def without_needless_carries(loop: Loop, wanted: Collection[int]) -> tuple[Loop,
     new_body = without_dead_nodes(builder.graph([needed[body.outputs[each]] for each in carries]))
     positions = {old: new for new, old in enumerate(carries)}
     positions |= {twin: positions[first] for twin, first in twins.items() if first in positions}
-    return replace(loop, operands=tuple(loop.operands[old] for old in order), bodies=(new_body,)), positions
+    operands, is_masked = tuple(loop.operands[old] for old in order), loop.is_masked and 1 in live
+    return replace(loop, operands=operands, bodies=(new_body,), is_masked=is_masked), positions
 
 
 def _twins(loop: Loop) -> dict[int, int]:

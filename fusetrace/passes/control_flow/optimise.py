@@ -67,7 +67,7 @@ def _add_tidy_loop(builder: Builder, loop: Loop, wanted: Collection[int], target
         return dict(enumerate(builder.splice(loop.body, loop.operands)))
     loop = place_invariants(builder, loop, target)
     if loop.trips is None and (trips := counted_trips(builder, loop)) is not None:
-        return _add_loop(builder, replace(loop, trips=trips), wanted, target)
+        return _add_loop(builder, replace(loop, trips=trips, is_masked=False), wanted, target)
     if loop.trips is None and (courses := possible_courses(builder, loop)):
         return _add_written_out(builder, loop, courses, target)
     return sum_after_loop(builder, loop)

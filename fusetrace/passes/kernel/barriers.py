@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from fusetrace.ir.kernel.ops import BarrierOp, KernelOp, LoopOp, Scope, StoreOp, TeamOp, walk
+from fusetrace.ir.kernel.ops import BarrierOp, BranchOp, KernelOp, LoopOp, RegionOp, Scope, StoreOp, TeamOp, walk
 from fusetrace.ir.kernel.routine import Routine
 from fusetrace.ir.kernel.values import Space, Value
 from fusetrace.ir.target import Target
+from fusetrace.passes.kernel.phases import with_phases_synchronised
 from fusetrace.passes.kernel.rings import with_rings_synchronised
 
 
@@ -22,7 +23,7 @@ class _Pending:
 
     def after(self, barrier: BarrierOp) -> "_Pending":
         """A block's barrier does not wait for the other blocks of its cluster."""
-        if barrier.scope is Scope.CLUSTER:
+        if barrier.scope in (Scope.CLUSTER, Scope.GRID):
             return _Pending()
         return _Pending(_in_cluster(self.written), _in_cluster(self.read)) if barrier.scope is Scope.BLOCK else self
 
@@ -36,7 +37,7 @@ class _Pending:
 
 def place_barriers(routine: Routine, target: Target) -> Routine:
     """Each barrier is as late as it can be. Those that the routine has already are kept."""
-    body, _ = _synchronised(with_rings_synchronised(routine.body), _Pending())
+    body, _ = _synchronised(with_phases_synchronised(with_rings_synchronised(routine.body)), _Pending())
     writers = [number for number, op in enumerate(body) if _in_cluster(_accesses(op).written)]
     if writers and BarrierOp(scope=Scope.CLUSTER_WAIT) not in body:
         # A block may store to the others only once they have started.
@@ -53,6 +54,10 @@ def _synchronised(ops: Sequence[KernelOp], pending: _Pending) -> tuple[list[Kern
             pending = pending.after(op)
         elif isinstance(op, TeamOp):
             op = replace(op, body=tuple(_synchronised(op.body, _Pending())[0]))
+        elif isinstance(op, BranchOp):
+            arms = [(arm, *_synchronised(arm.body, pending)) for arm in op.body if isinstance(arm, RegionOp)]
+            op = replace(op, body=tuple(replace(arm, body=tuple(own)) for arm, own, _ in arms))
+            pending = arms[0][2] | arms[1][2]
         elif isinstance(op, LoopOp):
             trip, after_a_trip = _closed(*_synchronised(op.body, pending))
             op = replace(op, body=tuple(trip))
@@ -77,14 +82,14 @@ def _closed(body: list[KernelOp], end: _Pending) -> tuple[list[KernelOp], _Pendi
 
 
 def _accesses(outer: KernelOp) -> _Pending:
-    """Of an op and all that is inside it. Elements that belong to one thread do not count, nor do rings."""
+    """Of an op and all that is inside it. Elements that belong to one thread do not count, nor do rings or phases."""
     written: set[Value] = set()
     read: set[Value] = set()
     for op in walk([outer]):
         if (
             op.operands
             and op.operands[0].is_in_shared_memory
-            and not (op.operands[0].is_per_thread or op.operands[0].ring)
+            and not (op.operands[0].is_per_thread or op.operands[0].ring or op.operands[0].is_phased)
         ):
             (written if isinstance(op, StoreOp) else read).add(op.operands[0])
     return _Pending(frozenset(written), frozenset(read))

@@ -49,6 +49,7 @@ def lower_matmul(addressed: AddressedMatmul, target: Target) -> Routine:
         summary=(f"tiles of {' x '.join(str(tile.lines) for tile in geometry.operands)} on tensor cores",),
         registers=scheduled.registers,
         bytes_read=scheduled.contiguity.footprint(Load),
+        kind="matmul",
         bytes_written=scheduled.contiguity.footprint(Store),
     )
 

@@ -19,6 +19,7 @@ from fusetrace.ir.nodes import (
     View,
 )
 from fusetrace.ir.program import Evaluate
+from fusetrace.ir.whole_kernels import WholeKernel
 from fusetrace.passes.simplify.shapes import varying_axes
 from fusetrace.passes.updates.readers import reads_to_save
 
@@ -150,7 +151,9 @@ class _Assigner:
 
     def _reshapes_a_result(self, node_id: int, layout: Evaluate) -> bool:
         source = self.graph[self.graph[node_id].operands[0]]
-        is_ours = isinstance(source, Result) and isinstance(self.graph[source.operands[0]], ControlFlow | Chain)
+        is_ours = isinstance(source, Result) and isinstance(
+            self.graph[source.operands[0]], ControlFlow | Chain | WholeKernel
+        )
         return is_ours and set(layout.delegated) <= {"reshape"}
 
     def _layout(self, node_id: int) -> Evaluate | None:

@@ -4,9 +4,9 @@ Afterwards there is no dead or repeated node, no empty computation and no view o
 folds have no axis of extent 1, nor one along which all their operands are broadcast.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
-from fusetrace.ir.nodes import Call, Graph, Input, Node
+from fusetrace.ir.nodes import Call, ControlFlow, Graph, Input, Node, Result
 from fusetrace.ir.target import Target
 from fusetrace.passes.simplify.simplifier import Simplifier
 
@@ -26,6 +26,30 @@ def rewrite(graph: Graph, rule: Rule) -> Graph:
         builder.source = node.source
         new_ids.append(rule(builder, node_id, _renumbered(node, new_ids.__getitem__)))
     return without_dead_nodes(builder.graph([new_ids[output] for output in graph.outputs]))
+
+
+def rewrite_calls(graph: Graph, rule: Callable[[Simplifier, Call], Sequence[int] | None]) -> Graph:
+    """Like `rewrite`. For a call with its new operands, the rule builds what replaces its results, or gives None."""
+    results: dict[int, Sequence[int]] = {}
+
+    def on_node(builder: Simplifier, old_id: int, node: Node) -> int:
+        if isinstance(node, Result) and graph[old_id].operands[0] in results:
+            return results[graph[old_id].operands[0]][node.position]
+        if isinstance(node, Call) and (built := rule(builder, node)) is not None:
+            results[old_id] = built
+            return -1  # Only its results read it, and they are looked up.
+        return builder.add(node)
+
+    return rewrite(graph, on_node)
+
+
+def with_bodies(graph: Graph, change: Callable[[Graph], Graph]) -> Graph:
+    """The graph with `change` applied to each body of its own loops and branches."""
+    nodes = (
+        node.changed(bodies=tuple(map(change, node.bodies))) if isinstance(node, ControlFlow) else node
+        for node in graph.nodes
+    )
+    return Graph(tuple(nodes), graph.outputs)
 
 
 def with_replacements(graph: Graph, replacements: Mapping[int, int]) -> Graph:

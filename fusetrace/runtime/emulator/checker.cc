@@ -7,6 +7,7 @@
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
+#include <utility>
 #include <vector>
 
 #include "launch.h"
@@ -61,6 +62,8 @@ struct Region {
   bool writable;
   // Per byte of an output that is not updated in place: 0 if unwritten, else a hash of the thread that wrote it.
   unsigned char* writers;
+  // Instead, for an output through which threads hand values to each other: the index of its first history.
+  ptrdiff_t first_history = -1;
 };
 
 constexpr size_t kMargin = 4096;
@@ -106,6 +109,8 @@ void record_write(const Region& region, size_t offset, const Access& access) {
   }
 }
 
+void check_handover(const Region& region, size_t offset, const Access& access);
+
 void check_global(const Access& access) {
   const auto ends_before = [&](const Region& region) {
     return reinterpret_cast<uintptr_t>(region.copy) + 2 * margin_for(region.bytes) <= access.address;
@@ -115,6 +120,7 @@ void check_global(const Access& access) {
   // An element narrower than a word is updated through the aligned word that holds it.
   const size_t reach = access.use == Use::atomic ? (region.bytes + 3) / 4 * 4 : region.bytes;
   if (!within(access, region.copy, reach)) refuse("out of bounds", access, offset, name_of(region));
+  if (region.first_history >= 0 && size_t(offset) < region.bytes) check_handover(region, offset, access);
   if (access.use == Use::read) return;
   if (!region.writable) refuse("write to an input", access, offset, name_of(region));
   if (region.writers) record_write(region, offset, access);
@@ -204,6 +210,32 @@ void check_shared(const Access& access) {
   }
 }
 
+// ---- Global memory that is read again ----
+
+// Each element is always accessed whole, so its first byte stands for it.
+struct GlobalHistory : History { Event atomic; };
+GlobalHistory* global_histories;
+
+void check_handover(const Region& region, size_t offset, const Access& access) {
+  GlobalHistory& history = global_histories[region.first_history + offset];
+  const auto require_ordered = [&](const Event& earlier, const char* verb) {
+    // Nothing orders the blocks of an earlier cluster before this one.
+    if (!earlier.time || !(earlier.time < cluster_began || concurrent(earlier))) return;
+    fail(access.place, earlier.place, "race: %s of byte %zu of %s by %s, which another thread %s with no barrier between",
+         name_of(access.use), offset, name_of(region).chars, thread_name(running.thread).chars, verb);
+  };
+  const Event event = {now, static_cast<unsigned short>(running.thread), static_cast<unsigned short>(running.rank),
+                       access.place};
+  require_ordered(history.write, "wrote");
+  if (access.use != Use::atomic) require_ordered(history.atomic, "updated");
+  if (access.use != Use::read) {
+    require_ordered(history.read, "read");
+    require_ordered(history.other_read, "read");
+  }
+  if (access.use == Use::read && concurrent(history.read)) history.other_read = history.read;
+  (access.use == Use::read ? history.read : access.use == Use::write ? history.write : history.atomic) = event;
+}
+
 }  // namespace
 
 void* const* begin_launch() {
@@ -228,8 +260,8 @@ void* const* begin_launch() {
     }
     Region region = {space + margin_for(bytes), original, bytes, i, is_output, nullptr};
     if (is_output) {
-      region.writers = space + 3 * margin_for(bytes);
-      std::memset(region.writers, 0, bytes);
+      region.writers = launch.rereads_outputs ? nullptr : space + 3 * margin_for(bytes);
+      std::memset(space + 3 * margin_for(bytes), 0, bytes);
       std::memset(region.copy, kPoison, bytes);
     } else {
       std::copy_n(original, bytes, region.copy);
@@ -238,6 +270,12 @@ void* const* begin_launch() {
     pointers.push_back(region.copy);
     space += space_for(bytes);
   }
+  size_t reread = 0;
+  for (Region& region : regions) {
+    if (launch.rereads_outputs && region.writable) region.first_history = std::exchange(reread, reread + region.bytes);
+  }
+  global_histories = static_cast<GlobalHistory*>(std::calloc(reread + 1, sizeof(GlobalHistory)));
+  if (!global_histories) return nullptr;
   void* const* sizes = launch.buffers + launch.buffer_count;
   pointers.insert(pointers.end(), sizes, sizes + launch.size_count);
   std::fill_n(known, kWarps, Clock{});
@@ -349,6 +387,7 @@ void end_launch() {
 
 void release() {
   std::free(arena);
+  std::free(std::exchange(global_histories, nullptr));
   regions.clear();
   pointers.clear();
   overwrites.clear();

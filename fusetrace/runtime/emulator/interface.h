@@ -35,6 +35,7 @@ inline unsigned tf32_bits(unsigned bits) {
 
 // `site` tells one __syncthreads() from another; an address would not, since the optimiser copies calls.
 void block_barrier(int site);
+void grid_barrier(int site);
 
 // Offers `bits` to the warp, and returns what `source_lane` offered.
 unsigned long long exchange(unsigned long long bits, unsigned source_lane);

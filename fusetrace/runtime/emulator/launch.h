@@ -27,7 +27,7 @@ struct Launch {
   const TensorMap* tensor_maps;
   unsigned buffer_count, input_count, size_count;
   unsigned grid_size, block_size, cluster_size, shared_bytes;
-  bool checked;
+  bool checked, is_resident, rereads_outputs;
 };
 
 struct Fault {

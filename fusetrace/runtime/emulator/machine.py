@@ -20,6 +20,8 @@ MAX_LOADED = 256
 """Each loaded kernel holds several mappings, and Linux gives a process about 65,000."""
 
 _MAX_CLUSTER = 16
+_RESIDENT_BLOCKS = 3
+"""Blocks that wait for each other run as one cluster, like on a GPU that has room for only so many."""
 _FORMATS = ("bf16", "f16", "f32", "f8e4m3fn", "f8e5m2", "i8", "u8")
 _MAP_ALIGNMENT = 64
 
@@ -43,6 +45,8 @@ class _Launch(ctypes.Structure):
         ("cluster_size", ctypes.c_uint),
         ("shared_bytes", ctypes.c_uint),
         ("checked", ctypes.c_bool),
+        ("is_resident", ctypes.c_bool),
+        ("rereads_outputs", ctypes.c_bool),
     )
 
 
@@ -71,6 +75,7 @@ class EmulatedKernel:
         if len(buffers) != kernel.buffer_count:
             raise KernelError(f"kernel {kernel.name} takes {kernel.buffer_count} buffers, and got {len(buffers)}")
         words = (*(address for address, _ in buffers), *kernel.sizes)
+        blocks = min(kernel.grid[0], _RESIDENT_BLOCKS) if kernel.is_resident else kernel.grid[0]
         launch = _Launch(
             buffers=(ctypes.c_int64 * len(words))(*words),
             buffer_bytes=(ctypes.c_size_t * len(buffers))(*(size for _, size in buffers)),
@@ -78,11 +83,13 @@ class EmulatedKernel:
             buffer_count=len(buffers),
             input_count=len(inputs),
             size_count=len(kernel.sizes),
-            grid_size=kernel.grid[0],
+            grid_size=blocks,
             block_size=kernel.block[0],
-            cluster_size=kernel.cluster,
+            cluster_size=blocks if kernel.is_resident else kernel.cluster,
             shared_bytes=kernel.shared_bytes,
             checked=self.checked,
+            is_resident=kernel.is_resident,
+            rereads_outputs=kernel.rereads_outputs,
         )
         with _lock:
             launch.module = ctypes.addressof(ctypes.c_char.in_dll(self._library(), "fusetrace_module"))

@@ -30,7 +30,9 @@ constexpr unsigned kMaxThreads = kMaxBlock * kMaxCluster;
 // toolchain.py limits a kernel's frame to fit. The odd size spreads the stacks' tops over the cache's sets.
 constexpr size_t kStackBytes = (512 << 10) + 320;
 
-enum class Status { unstarted, ready, shuffle, joining, blocked, block_barrier, cluster_wait, cluster_sync, exited };
+enum class Status {
+  unstarted, ready, shuffle, joining, blocked, block_barrier, cluster_wait, cluster_sync, grid_sync, exited
+};
 
 const char* describe(Status status) {
   switch (status) {
@@ -39,6 +41,7 @@ const char* describe(Status status) {
     case Status::block_barrier: return "is at a __syncthreads()";
     case Status::cluster_wait: return "is at a cluster_wait()";
     case Status::cluster_sync: return "is at a cluster_sync()";
+    case Status::grid_sync: return "is at a barrier across the grid";
     default: return "has exited";
   }
 }
@@ -186,7 +189,7 @@ Thread* after_warp(Thread* warp, Thread* warp_end) {
   if (block_end != threads_end) return block_end;
   require_same_barrier(threads, threads_end, launch.block_size);
   if (block->status != Status::exited) {
-    if (launch.checked) checker::passed_cluster_barrier(block->status == Status::cluster_sync);
+    if (launch.checked) checker::passed_cluster_barrier(block->status != Status::cluster_wait);
     return set_status(threads, threads_end, Status::ready);
   }
 
@@ -355,6 +358,11 @@ void builtins::cluster_wait() { wait_for_cluster(Status::cluster_wait, CALLER); 
 void builtins::cluster_sync() {
   arrive(CALLER);
   wait_for_cluster(Status::cluster_sync, CALLER);
+}
+
+void grid_barrier(int site) {
+  if (!running.launch.is_resident) fail(CALLER, nullptr, "a barrier across a grid whose launch is not cooperative");
+  wait(Status::grid_sync, site, CALLER);
 }
 
 // Leaves `report`, which starts zeroed, with an empty message unless the launch failed.

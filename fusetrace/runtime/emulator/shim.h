@@ -52,6 +52,7 @@ template <class A, class B> __forceinline__ auto max(A a, B b) -> decltype(a | b
 using namespace fusetrace::builtins;
 
 #define __syncthreads() fusetrace::block_barrier(__COUNTER__)
+#define grid_sync(barrier) fusetrace::grid_barrier(__COUNTER__)
 
 template <class T> __forceinline__ T __shfl_sync(unsigned, T value, int lane) {
   static_assert(sizeof(T) <= 8, "a shuffle moves at most 8 bytes");

@@ -31,5 +31,6 @@ def lower_chain(addressed: AddressedChain, target: Target) -> Routine:
         summary=(f"a chain of products, in tiles of {geometry.rows} x {geometry.columns}",),
         registers=scheduled.registers,
         bytes_read=scheduled.contiguity.footprint(Load),
+        kind="chain",
         bytes_written=scheduled.contiguity.footprint(Store),
     )

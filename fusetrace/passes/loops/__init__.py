@@ -1,0 +1,1 @@
+"""The `loops` pass, which puts all the trips of a loop in one kernel."""

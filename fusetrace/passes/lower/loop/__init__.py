@@ -1,0 +1,1 @@
+"""Writes a `LoopKernel` as kernel IR."""

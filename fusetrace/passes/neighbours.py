@@ -1,0 +1,76 @@
+"""The elementwise work before and after a call that can go into its kernel, where the segmenter cannot put it."""
+
+from collections.abc import Callable, Container, Sequence
+from typing import NamedTuple
+
+from fusetrace.ir.nodes import Call, Constant, Graph, Input, Iota, Node, Result, View
+
+_MOST_NODES = 400
+
+
+class Cutout(NamedTuple):
+    work: Graph
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+    """As nodes of the whole graph."""
+    later: frozenset[int]
+    """The results and the work on them, of which only the outputs are needed outside."""
+
+
+def with_neighbours(
+    graph: Graph,
+    users: Sequence[Sequence[int]],
+    call: int,
+    stored: Container[int],
+    may_precede: Callable[[Node], bool],
+    may_follow: Callable[[Node], bool],
+) -> Cutout:
+    """`stored` has the nodes that other kernels make. No work is done twice, except for views and constants."""
+    later = _epilogue(graph, users, call, may_follow)
+    exclusive, inside, inputs = {call, *later}, {call, *later}, set()
+    pending = {operand for each in inside for operand in graph[each].operands} - inside
+    while pending:
+        pending.remove(node_id := max(pending))
+        node = graph[node_id]
+        is_exclusive = exclusive.issuperset(users[node_id]) and node_id not in graph.outputs
+        fits = is_exclusive and len(inside) < _MOST_NODES and may_precede(node)
+        if node_id not in stored and (fits or isinstance(node, Constant | Iota | View)):
+            inside.add(node_id)
+            exclusive.update([node_id] * is_exclusive)
+            pending.update(node.operands)
+        else:
+            inputs.add(node_id)
+    outputs = [each for each in sorted(later) if each in graph.outputs or not later.issuperset(users[each])]
+    return Cutout(cut_out(graph, sorted(inputs), sorted(inside), outputs), tuple(sorted(inputs)), tuple(outputs), later)
+
+
+def cut_out(graph: Graph, inputs: Sequence[int], body: Sequence[int], outputs: Sequence[int]) -> Graph:
+    """Some nodes, as a graph of their own."""
+    own = {node_id: number for number, node_id in enumerate((*inputs, *body))}
+    nodes: list[Node] = [Input(shape=graph[each].shape, dtype=graph[each].dtype, position=own[each]) for each in inputs]
+    nodes += (graph[each].changed(operands=tuple(own[operand] for operand in graph[each].operands)) for each in body)
+    return Graph(tuple(nodes), tuple(own[each] for each in outputs))
+
+
+def _epilogue(
+    graph: Graph, users: Sequence[Sequence[int]], call: int, may_follow: Callable[[Node], bool]
+) -> frozenset[int]:
+    """The results, and the maps of them that would otherwise need a kernel of their own."""
+
+    def is_ready(node_id: int) -> bool:
+        node = graph[node_id]
+        return node_id < call or (isinstance(node, Constant | Iota | View) and all(map(is_ready, node.operands)))
+
+    results = {each for each in users[call] if isinstance(graph[each], Result)}
+    found, pending = set(results), {user for each in results for user in users[each]}
+    while pending and len(found) < _MOST_NODES:
+        pending.remove(node_id := min(pending))
+        node = graph[node_id]
+        if may_follow(node) and all(each in found or is_ready(each) for each in node.operands):
+            found.add(node_id)
+            pending.update(users[node_id])
+    for node_id in sorted(found - results, reverse=True):
+        is_needed = any(each in found or isinstance(graph[each], Call) for each in users[node_id])
+        if not (is_needed or node_id in graph.outputs):
+            found.remove(node_id)
+    return frozenset(found)
