@@ -25,6 +25,7 @@ from benchmarks.harness.timing import TIMERS
 from benchmarks.kernels import measure_kernels
 from benchmarks.kernels.chart import chart
 from benchmarks.kernels.matmuls import MATMULS
+from benchmarks.kernels.sorts import SORTS
 from benchmarks.kernels.sweep import SWEEP
 from benchmarks.kernels.workloads import WORKLOADS
 from benchmarks.report import one_line, problems, report
@@ -37,6 +38,7 @@ SUITES = {
     "workloads": (measure_kernels.measure, WORKLOADS, "device time of the workloads, beside the memory floor"),
     "sweep": (measure_kernels.measure, SWEEP, "six families over many shapes, named like softmax/bf16/8192x4096"),
     "matmuls": (measure_kernels.measure, MATMULS, "matrix products over many shapes, by default and forced to be ours"),
+    "sorts": (measure_kernels.measure, SORTS, "sort, argsort and top_k over many shapes"),
     "models": (measure_models.measure, MODEL_SPEEDUPS, "whole training steps"),
     "programs": (measure_programs.measure, measure_programs.NAMES, "whole programs and contractions, beside jax.jit"),
     "runtime": (measure_runtime.measure, measure_runtime.PARTS, "warm and first calls, new sizes, and memory"),

@@ -34,6 +34,7 @@ def report(results: Row, *, kernels: bool = False) -> str:
     suites = {
         "workloads": _workloads,
         "sweep": _sweep,
+        "sorts": _sweep,
         "models": _models,
         "programs": programs_report,
         "runtime": _runtime,

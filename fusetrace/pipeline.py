@@ -33,6 +33,7 @@ from fusetrace.passes.planner import choose_schedules, find_domains
 from fusetrace.passes.reductions import merge_reductions
 from fusetrace.passes.segment.segmenter import segment
 from fusetrace.passes.simplify import simplify
+from fusetrace.passes.sorts.fuse import fuse_sorts
 from fusetrace.passes.updates.choose import choose_updates
 
 
@@ -56,6 +57,7 @@ PIPELINE = (
     Pass("reductions", merge_reductions, verify_is_graph),
     Pass("arithmetic", choose_arithmetic, verify_is_graph),
     Pass("loops", fuse_loops, verify_is_graph),
+    Pass("sorts", fuse_sorts, verify_is_graph),
     Pass("segment", segment, checks.verify_segments),
     Pass("domain", find_domains, for_each_segment(checks.verify_section)),
     pass_on_segments("broadcast", lambda section, _: analyse_broadcast(section), checks.verify_broadcast),
@@ -78,6 +80,7 @@ _YIELDING_NAMES = (
     "chains",
     "contractions",
     "loops",
+    "sorts",
     "in_place",
     "pairs",
     "prefetch",

@@ -16,6 +16,7 @@ from benchmarks.harness.supervisor import Reporter, Row, Settings
 from benchmarks.harness.timing import device_times
 from benchmarks.harness.workers import passes_in_parallel, with_fixed_sizes
 from benchmarks.kernels.matmuls import MATMULS
+from benchmarks.kernels.sorts import SORTS
 from benchmarks.kernels.sweep import SWEEP
 from benchmarks.kernels.torch_peer import TorchPeer
 from benchmarks.kernels.workloads import WORKLOADS, floor_bytes
@@ -32,7 +33,7 @@ TUNED_BATCH = 8
 """Tuning, ours or that of XLA for a product, takes seconds for each, and results should keep arriving."""
 
 Case = tuple[Callable[..., Any], Sequence[Any]]
-CASES: dict[str, Callable[[], Case]] = WORKLOADS | SWEEP | MATMULS
+CASES: dict[str, Callable[[], Case]] = WORKLOADS | SWEEP | MATMULS | SORTS
 
 
 def measure(names: Sequence[str], settings: Settings, reporter: Reporter) -> None:

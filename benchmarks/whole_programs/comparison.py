@@ -16,7 +16,7 @@ from benchmarks.harness.agreement import program_disagreement, program_tolerance
 from benchmarks.harness.compiling import RIVALS, attempt, compile_with
 from benchmarks.harness.supervisor import Row, Settings
 from benchmarks.harness.timing import device_times
-from benchmarks.targets import MODEL_SPEEDUPS, PROGRAM_SPEEDUPS
+from benchmarks.targets import MODEL_SPEEDUPS, WALL_SPEEDUPS
 from benchmarks.whole_programs.measure_models import group_kernels
 from fusetrace.errors import UnsupportedError
 from fusetrace.timing import Timing
@@ -43,13 +43,13 @@ class Comparison:
 
 
 def build(name: str, tiny: bool) -> tuple[Callable[..., Any], Sequence[Any]]:
-    from benchmarks.whole_programs import contractions, programs
+    from benchmarks.whole_programs import contractions, loops, programs
 
     if name in MODEL_SPEEDUPS:
         from benchmarks.whole_programs.models import MODELS
 
         return MODELS[name](tiny=tiny)
-    return (programs.PROGRAMS | contractions.PROGRAMS)[name](tiny=tiny)
+    return (programs.PROGRAMS | contractions.PROGRAMS | loops.PROGRAMS)[name](tiny=tiny)
 
 
 def compile_program(name: str, settings: Settings) -> None:
@@ -87,7 +87,7 @@ def time_program(name: str, settings: Settings) -> Row:
     calls = {by: functools.partial(compiled, *comparison.args) for by, compiled in comparison.compiled.items()}
     figures = comparison.figures
     _check_first_calls(name, calls, comparison)
-    is_whole = name in PROGRAM_SPEEDUPS
+    is_whole = name in WALL_SPEEDUPS
     if is_whole:
         for by, seconds in _wall_times(calls, settings.repeats).items():
             figures[by]["wall_ms"] = 1000 * seconds

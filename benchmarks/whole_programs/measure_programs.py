@@ -10,7 +10,7 @@ from typing import Any
 
 from benchmarks.harness.compiling import Outcome, attempt, describe_machine
 from benchmarks.harness.supervisor import Reporter, Row, Settings, end_with_parent
-from benchmarks.targets import ATTENTION_TIMES, MATMUL_TIMES, PROGRAM_SPEEDUPS
+from benchmarks.targets import ATTENTION_TIMES, MATMUL_TIMES, WALL_SPEEDUPS
 from benchmarks.whole_programs.comparison import compile_program, time_program
 
 JOBS = 9
@@ -20,7 +20,7 @@ TIMING_PATIENCE = 90
 
 _SLOW_TO_COMPILE = """gpt2 gpt2_cudnn_attention resnet50 unet_diffusion llama_train vit_train mamba_block decode_batch32
     convnext_stage""".split()  # noqa: SIM905
-NAMES = tuple(dict.fromkeys([*_SLOW_TO_COMPILE, *PROGRAM_SPEEDUPS, *MATMUL_TIMES, *ATTENTION_TIMES]))
+NAMES = tuple(dict.fromkeys([*_SLOW_TO_COMPILE, *WALL_SPEEDUPS, *MATMUL_TIMES, *ATTENTION_TIMES]))
 """Longest first, so that those which compile together finish at about the same time."""
 
 Stage = Callable[[str, Settings], Any]

@@ -14,6 +14,7 @@ from benchmarks.targets import (
     PROGRAMS_MEAN_SPEEDUP,
     TEMPORARIES_RATIO,
     TEMPORARIES_SLACK,
+    WALL_SPEEDUPS,
 )
 
 _PEER_GOALS = MATMUL_TIMES | ATTENTION_TIMES
@@ -22,7 +23,7 @@ _SHARED_COLUMNS = ["Launches", "Temporaries MB", "First call s", "Misses"]
 
 def speedup(row: Row) -> float:
     """Over jax.jit: in wall time for a whole program, and in device time for a contraction."""
-    field = "wall_ms" if row["name"] in PROGRAM_SPEEDUPS else "us"
+    field = "wall_ms" if row["name"] in WALL_SPEEDUPS else "us"
     return row["xla"][field] / row["fusetrace"][field]
 
 
@@ -41,7 +42,7 @@ def program_misses(row: Row) -> list[str]:
 
 def programs_report(results: Row) -> list[str]:
     rows = [row for row in results["rows"] if "error" not in row]
-    whole = [row for row in rows if row["name"] in PROGRAM_SPEEDUPS]
+    whole = [row for row in rows if row["name"] in WALL_SPEEDUPS]
     contractions = [row for row in rows if row["name"] in _PEER_GOALS]
     parts = ["A pair of figures is fusetrace's, then jax.jit's."]
     if whole:
@@ -54,7 +55,7 @@ def programs_report(results: Row) -> list[str]:
 
 
 def _whole_line(row: Row) -> list[str]:
-    goal = number(PROGRAM_SPEEDUPS[row["name"]])
+    goal = number(WALL_SPEEDUPS[row["name"]])
     wall, device = _pair(row, "wall_ms", 2), _pair(row, "us", 2, 1000)
     return [row["name"], wall, number(speedup(row)), goal, device, *_shared_cells(row)]
 
@@ -77,7 +78,7 @@ def _pair(row: Row, field: str, digits: int = 0, unit: float = 1) -> str:
 
 def _summary(rows: list[Row], whole: list[Row], contractions: list[Row]) -> list[str]:
     lines = []
-    if speedups := [speedup(row) for row in whole if row["name"] not in MODEL_SPEEDUPS]:
+    if speedups := [speedup(row) for row in whole if row["name"] in PROGRAM_SPEEDUPS.keys() - MODEL_SPEEDUPS.keys()]:
         lines.append(
             f"- Speed-up over {len(speedups)} of the {len(PROGRAM_SPEEDUPS) - len(MODEL_SPEEDUPS)} programs of "
             f"programs.py: {statistics.geometric_mean(speedups):.2f} in the geometric mean "

@@ -107,7 +107,25 @@ class LoopCosts:
     wait_us: float = 12.0
     """For the host to learn whether to go on, or which branch to take."""
     doubt: float = 1.15
-    """XLA's loop is kept unless it is expected to take this many times as long."""
+    """A resident grid is chosen only if any other way should take this many times as long."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class SortCosts:
+    """Those of one pass of a sort. They are set by hand, and not fitted."""
+
+    kernel_us: float = 1.8
+    element_instructions: float = 12.0
+    """To load, to store, and for the work before and after."""
+    ordered_per_cycle: float = 64.0
+    """The minima, maxima and selects of single threads that an SM does."""
+    lone_cycles: float = 2.0
+    """For each instruction of a warp that no other warp hides."""
+    exchange_cycles: float = 90.0
+    """The wait when elements change threads."""
+    memory_cycles: float = 1500.0
+    base_registers: float = 24.0
+    registers_per_word: float = 1.25
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -242,8 +260,9 @@ class Costs(HashedOnce):
     matmul: MatmulCosts = MatmulCosts()
     chain: ChainCosts = ChainCosts()
     loop: LoopCosts = LoopCosts()
+    sort: SortCosts = SortCosts()
 
     def __post_init__(self) -> None:
-        for name, kind in (("matmul", MatmulCosts), ("chain", ChainCosts), ("loop", LoopCosts)):
+        for name, kind in (("matmul", MatmulCosts), ("chain", ChainCosts), ("loop", LoopCosts), ("sort", SortCosts)):
             if isinstance(given := getattr(self, name), Mapping):  # As `dataclasses.asdict` gives them.
                 object.__setattr__(self, name, kind(**given))

@@ -51,8 +51,9 @@ whose lowering writes StableHLO or a custom call, is a fallback.
 ## Library calls
 
 XLA runs these by design, on any dtype, and they are listed in `library_calls`. The bodies of control flow are ours,
-and so are [thin products](architecture.md#contractions) and [those that we fuse](matmul.md). Our kernels first
-narrow the long rows of a `top_k` to a few candidates.
+and so are [thin products](architecture.md#contractions) and [those that we fuse](matmul.md).
+[Loops](loops.md) that become one kernel are not listed, and
+`sort` and `top_k` only for [very long rows](sorting.md) or complex numbers.
 
 {library}
 

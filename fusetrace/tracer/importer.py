@@ -23,12 +23,13 @@ from fusetrace.tracer.lowerings import inline_lowering, is_defined_by_a_library
 from fusetrace.tracer.opaque import FREE, LIBRARY, import_opaque
 from fusetrace.tracer.rebind import WrapBody
 from fusetrace.tracer.rules import ARRAY_RULES, TRANSPARENT_RULES
+from fusetrace.tracer.sorting.rules import sort, top_k
 from fusetrace.tracer.sources import SourceFinder
-from fusetrace.tracer.top_k import top_k
 
 _SHARED_WITH_XLA: dict[str, Rule] = {
     "dot_general": import_contraction,
     "conv_general_dilated": import_convolution,
+    "sort": sort,
     "top_k": top_k,
 }
 """Library calls of which our kernels may do all or a part."""

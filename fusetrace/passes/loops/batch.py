@@ -4,8 +4,8 @@ Each point of these axes is a *member*, and one worker can run all its trips wit
 """
 
 import math
-from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 from fusetrace.ir.nodes import Map, Reduce, Scatter, Shape
@@ -128,11 +128,12 @@ class _Finder:
                 self._mix(each, owner[0])
         free = {owner: self._free_classes(owner) for owner in self._shapes}
         names = [name for control in self._flat.bodies for _, name in self._flat.handovers(control)]
-        leads = (list(free[name, False].values()) for name in names)
+        work: Counter[_Axis | None] = Counter()
+        for node_id, node in enumerate(self._flat.graph.nodes):
+            if isinstance(node, Map):
+                work.update(dict.fromkeys((None, *free[node_id, False].values()), node.size * OPS[node.op].cost))
+        leads = (self._worth_dividing(list(free[name, False].values()), work) for name in names)
         lead = max(leads, key=lambda classes: math.prod(map(self._extent, classes)), default=[])
-        for each in sorted(lead, key=self._extent):
-            if self._would_repeat_work(each, lead, free):
-                lead.remove(each)
         places = self._places(lead, [each.values() for each in free.values()])
         axes, access_axes = (
             {
@@ -145,16 +146,14 @@ class _Finder:
         mixer = self._mixers[max(self._mixers)] if self._mixers else None
         return Batch(tuple(map(self._extent, lead)), axes, access_axes, mixer)
 
-    def _would_repeat_work(
-        self, short: _Axis, lead: Sequence[_Axis], free: Mapping[tuple[int, bool], Mapping[int, _Axis]]
-    ) -> bool:
-        """Workers that differ only in this class each compute the nodes that lack it."""
-        extent, work = self._extent(short), {False: 0, True: 0}
-        for node_id, node in enumerate(self._flat.graph.nodes):
-            if isinstance(node, Map):
-                work[short in free[node_id, False].values()] += node.size * OPS[node.op].cost
-        has_others = math.prod(map(self._extent, lead)) >= extent * WARP
-        return has_others and extent <= _SHORT and 2 * extent * work[False] > work[True]
+    def _worth_dividing(self, classes: list[_Axis], work: Mapping[_Axis | None, int]) -> list[_Axis]:
+        """Workers that differ only in one class each repeat the work that lacks it. `work` has all of it under None."""
+        for each in sorted(classes, key=self._extent):
+            extent, divided, repeated = self._extent(each), work[each], work[None] - work[each]
+            has_others = math.prod(map(self._extent, classes)) >= extent * WARP
+            if repeated > 2 * divided or (has_others and extent <= _SHORT and 2 * extent * repeated > divided):
+                classes.remove(each)
+        return classes
 
     def _places(self, lead: list[_Axis], together: Iterable[Iterable[_Axis]]) -> dict[_Axis, int]:
         """Each class's axis of the batch. Classes of one extent that never meet in an array can share one."""

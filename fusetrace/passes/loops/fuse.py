@@ -1,6 +1,6 @@
 """Chooses for each loop and branch whether it becomes a `LoopKernel`, and which worker runs it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -14,11 +14,11 @@ from fusetrace.ir.nodes import (
     Graph,
     Loop,
     Map,
-    Node,
     Pad,
     Reduce,
     Result,
     Scatter,
+    View,
     all_nodes,
     upstream,
 )
@@ -37,9 +37,8 @@ from fusetrace.passes.loops.prepare import prepared, with_arithmetic_chosen, wit
 from fusetrace.passes.loops.sums import with_sums_deferred
 from fusetrace.passes.lower.emitter import Unfusable
 from fusetrace.passes.lower.loop.routine import LoweredLoop, lower_plan
-from fusetrace.passes.neighbours import Cutout, cut_out, with_neighbours
+from fusetrace.passes.neighbours import Cutout, cut_out, fused_with_neighbours, with_neighbours
 from fusetrace.passes.segment.limits import MOST_BUFFERS
-from fusetrace.passes.simplify import rewrite
 from fusetrace.passes.simplify.rewriting import rewrite_calls, without_dead_nodes
 
 _LEAST_STREAMED = 1 << 15
@@ -60,50 +59,46 @@ class _Candidate(NamedTuple):
 
 def fuse_loops(graph: Graph, target: Target, forced: Sequence[Worker] = ()) -> Graph:
     """Afterwards each loop and branch that is left has a reason. The first of `forced` that can run one does."""
-    if not any(isinstance(node, ControlFlow) for node in graph.nodes):
-        return graph
-    users, new_ids, made = graph.users(), list[int](), dict[int, int]()
 
-    def rule(builder: Builder, old_id: int, node: Node) -> int:
-        if isinstance(node, ControlFlow) and not node.reason:
-            cutout = _with_neighbours(graph, users, old_id, made)
-            try:
-                results = _add_kernel(builder, node, cutout, [new_ids[each] for each in cutout.inputs], target, forced)
-            except Unfusable as obstacle:
-                node = replace(node, reason=str(obstacle))
-            else:
-                made.update(
-                    dict.fromkeys((old_id, *cutout.later), -1) | dict(zip(cutout.outputs, results, strict=True))
-                )
-        new_ids.append(made[old_id] if old_id in made else builder.add(node))
-        return new_ids[-1]
+    def add(builder: Builder, node: ControlFlow, cutout: Cutout, inputs: Sequence[int]) -> Sequence[int] | str:
+        try:
+            return _add_kernel(builder, node, cutout, inputs, target, forced)
+        except Unfusable as obstacle:
+            return str(obstacle)
 
-    return rewrite(graph, rule)
+    return fused_with_neighbours(graph, ControlFlow, _with_neighbours, add)
 
 
-def _with_neighbours(graph: Graph, users: Sequence[Sequence[int]], call: int, stored: dict[int, int]) -> Cutout:
+def _with_neighbours(graph: Graph, users: Sequence[Sequence[int]], call: int, stored: Container[int]) -> Cutout:
     """Work on arrays as large as a stack stays outside, where it is not serial, unless each trip's slice is large."""
     node = graph[call]
     assert isinstance(node, ControlFlow)
     body, inner_users = node.bodies[0], node.bodies[0].users()
-    largest = max((body[each].size for each in body.outputs if not isinstance(body[each], Scatter)), default=1)
-    streamed = set()
-    for position in range(node.carry_count, input_count(body)) if isinstance(node, Loop) and node.trips else ():
-        readers = [body[each] for each in inner_users[position]]
-        sizes = [
-            each.size * node.trips for each in readers if isinstance(each, Gather) and each.size >= _LEAST_STREAMED
-        ]
-        streamed |= {body[position].size} if len(readers) == 1 and sizes == [body[position].size] else set()
-    vote = graph[node.operands[0]] if isinstance(node, Loop) and node.is_masked else None
+    sizes = {body[each].size for each in body.outputs if not isinstance(body[each], Scatter)}
+    largest, vote, outside = max(sizes, default=1), None, set[int]()
+    if isinstance(node, Loop):
+        vote = node.operands[0] if node.is_masked else None
+        for position in range(node.carry_count, len(node.operands)):
+            slices = [body[each].size for each in inner_users[position] if isinstance(body[each], Gather)]
+            size, operand = body[position].size, node.operands[position]
+            if (
+                len(inner_users[position]) == 1
+                and slices == [size / (node.trips or 1)]
+                and slices[0] >= _LEAST_STREAMED
+            ):
+                sizes.add(size)
+            elif slices or (size not in sizes and size > SMALL_IN_A_TEAM):
+                outside.add(graph[operand].operands[0] if isinstance(graph[operand], View) else operand)
 
-    def may_precede(each: Node) -> bool:
-        return each == vote or (
-            isinstance(each, Map | Pad | Concat) and (each.size <= largest or each.size in streamed)
-        )
+    def may_precede(node_id: int) -> bool:
+        each = graph[node_id]
+        fits = (each.size <= largest or each.size in sizes) and each.dtype.bits >= 8 and node_id not in outside
+        return (fits and isinstance(each, Map | Pad | Concat)) or (node_id == vote and isinstance(each, Reduce))
 
-    return with_neighbours(
-        graph, users, call, stored, may_precede, lambda each: isinstance(each, Map) and each.size <= largest
-    )
+    def may_follow(node_id: int) -> bool:
+        return isinstance(graph[node_id], Map) and graph[node_id].size <= largest and graph[node_id].dtype.bits >= 8
+
+    return with_neighbours(graph, users, call, stored, may_precede, may_follow)
 
 
 def _add_kernel(
@@ -149,8 +144,8 @@ def _unless_given_up(
     bodies = arms[0].graph(kept[len(inputs) :]), arms[1].graph(arms[1].splice(again, rerun[: len(inputs)]))
     return builder.control_flow(
         Branch(
-            shape=(), dtype=NO_VALUE, operands=(gave_up, *inputs, *outputs), primitive="cond", role="library", params="",
-            serial=node.serial, effectful=node.effectful, bodies=bodies,
+            shape=(), dtype=NO_VALUE, operands=(gave_up, *inputs, *outputs), primitive="cond", role="library",
+            params="", serial=node.serial, effectful=node.effectful, bodies=bodies,
             reason="it asks once whether the loop's kernel has met a callback",
         )
     )  # fmt: skip
@@ -158,7 +153,7 @@ def _unless_given_up(
 
 def _best(work: Graph, by_xla: Launched, target: Target, forced: Sequence[Worker]) -> _Candidate:
     """Raises `Unfusable` if there is none, or if XLA's loop is better."""
-    limit = float("inf") if forced else by_xla.microseconds / target.costs.loop.doubt
+    limit = float("inf") if forced else by_xla.microseconds
     if by_xla.instructions / full_rate(target) > limit:
         raise Unfusable("its trips are mostly matrix products, which need tensor cores and so kernels of their own")
     best, problems = None, list[str]()
@@ -170,9 +165,10 @@ def _best(work: Graph, by_xla: Launched, target: Target, forced: Sequence[Worker
             problems.append(str(problem))
             continue
         summary = lowered.team.describe(plan.batch.members)
-        if time >= limit:
+        doubted = time * (target.costs.loop.doubt if plan.worker is Worker.GRID else 1)
+        if doubted >= limit:
             problems.append(f"it would take {time:.0f} us if {summary}, and takes {by_xla.microseconds:.0f} like this")
-        elif best is None or time < best.microseconds:
+        elif best is None or doubted < best.microseconds:
             best = _Candidate(time, own, rest, lowered, summary)
         if best and (forced or _cannot_be_beaten(plan, best, by_xla)):
             break

@@ -24,6 +24,7 @@ from fusetrace.ir.nodes import (
     coordinates,
 )
 from fusetrace.ir.target import WARP, Target
+from fusetrace.ir.whole_kernels import Sort
 from fusetrace.passes.arithmetic import choose_arithmetic
 from fusetrace.passes.chains.regions import describe
 from fusetrace.passes.contractions import as_sum
@@ -34,12 +35,14 @@ from fusetrace.passes.reductions import shifted
 from fusetrace.passes.simplify import rewrite
 from fusetrace.passes.simplify.indexing import as_pad
 from fusetrace.passes.simplify.rewriting import rewrite_calls, with_bodies
+from fusetrace.passes.sorts.written_out import written_out
 from fusetrace.passes.updates.spellings import fold_masks, fold_nested_updates, fold_reshapes
 
 _SPARSE = 16
 """An update of less than this share of a stored array stays a scatter."""
 _TERMS_OF_A_PART = 8 * WARP
 _WARPS_PER_SM = 16
+_LONGEST_SORT = 1024
 
 
 def prepared(work: Graph) -> Graph:
@@ -54,17 +57,19 @@ def prepared(work: Graph) -> Graph:
 def _prepared_body(body: Graph) -> Graph:
     while any(isinstance(node, Branch) and has_a_quiet_arm(node) for node in body.nodes):
         body = rewrite_calls(body, with_exit)
-    body = rewrite_calls(body, _without_checkpoint)
+    body = rewrite_calls(body, _without_call)
     if any(isinstance(node, Scatter) for node in body.nodes):
         body = fold_masks(fold_nested_updates(fold_reshapes(body)))
     return with_bodies(rewrite(body, lambda builder, _, node: _simpler(builder, node)), _prepared_body)
 
 
-def _without_checkpoint(builder: Builder, call: Call) -> Sequence[int] | None:
+def _without_call(builder: Builder, call: Call) -> Sequence[int] | None:
     if call.primitive in ("checkpoint", "optimization_barrier"):
         return call.operands
+    if isinstance(call, Sort) and builder[call.operands[0]].shape[-1] <= _LONGEST_SORT:
+        return [written_out(builder, call)]
     if not isinstance(call, ControlFlow) and call.role != "kernel":
-        raise Unfusable(describe(call, "is XLA's"))
+        raise Unfusable(describe(call, "needs kernels of its own" if isinstance(call, Sort) else "is XLA's"))
     return None
 
 

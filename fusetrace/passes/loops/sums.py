@@ -7,8 +7,22 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from fusetrace.ir.builder import Builder
-from fusetrace.ir.index import of
-from fusetrace.ir.nodes import Call, Concat, Graph, Input, Loop, Map, Node, Pad, Reduce, View, axis_vars, coordinates
+from fusetrace.ir.nodes import (
+    Call,
+    Concat,
+    Graph,
+    Input,
+    Loop,
+    Map,
+    Node,
+    Pad,
+    Reduce,
+    Scatter,
+    Uninitialised,
+    View,
+    axis_vars,
+    coordinates,
+)
 from fusetrace.ir.reducers import simple
 from fusetrace.passes.simplify import Simplifier
 from fusetrace.passes.simplify.rewriting import rewrite_calls, with_bodies, without_dead_nodes
@@ -16,8 +30,10 @@ from fusetrace.passes.simplify.rewriting import rewrite_calls, with_bodies, with
 _LEAST_MEMBERS = 16
 _MOST_ELEMENTS = 1 << 24
 """Of all members' totals of one carry."""
-_LINEAR_IN = {"add": (0, 1), "sub": (0, 1), "neg": (0,), "select": (1, 2)}
-"""The operands in which each op is linear together."""
+_TERMS = {"add": (0, 1), "sub": (0, 1), "neg": (0,), "select": (1, 2), "fma": (2,), "mul": (), "product": (), "div": ()}
+"""For each op that may be linear, the operands that it adds up."""
+_FACTORS = {"mul": (0, 1), "product": (0, 1), "fma": (0, 1), "div": (0,)}
+"""It is linear in any one of these too."""
 
 
 def with_sums_deferred(graph: Graph) -> Graph:
@@ -62,10 +78,12 @@ def _may_be_spread(node: Node, spread: set[int], members: int) -> bool:
     places = {place for place, each in enumerate(node.operands) if each in spread}
     if node.dtype.bits < 32 or node.size * members > _MOST_ELEMENTS:
         return False
-    if isinstance(node, Map) and node.op in ("mul", "product", "div"):
-        return places == {0} and node.dtype.is_float if node.op == "div" else len(places) == 1
     if isinstance(node, Map):
-        return places <= set(_LINEAR_IN.get(node.op, ()))
+        factors = places - set(_TERMS.get(node.op, ()))
+        is_linear = len(factors) <= 1 and factors <= set(_FACTORS.get(node.op, ()))
+        return is_linear and (node.op != "div" or node.dtype.is_float)
+    if isinstance(node, Scatter):
+        return places <= {0, 1} and node.combiner is None
     return isinstance(node, Input | View | Pad | Concat) or (isinstance(node, Reduce) and node.reducer.is_sum)
 
 
@@ -76,6 +94,8 @@ def _for_each_member(builder: Builder, value: int, members: int) -> int:
 
 def _in_first_member(builder: Builder, value: int, members: int) -> int:
     """Terms whose sum is the value."""
+    if isinstance(node := builder[value], Uninitialised):
+        return builder.add(replace(node, shape=(members, *node.shape)))
     everywhere = _for_each_member(builder, value, members)
     number = builder.iota(builder[everywhere].shape, coordinates(builder[everywhere].shape)[0])
     is_first = builder.compare("eq", number, builder.full_like(number, 0))
@@ -108,18 +128,22 @@ def _spread_body(body: Graph, spread: set[int], members: int) -> Graph:
 
 
 def _with_leading_axis(builder: Builder, node: Node, ids: Mapping[int, int], spread: set[int], members: int) -> int:
-    terms = _LINEAR_IN.get(node.op, ()) if isinstance(node, Map) else range(len(node.operands))
+    if isinstance(node, Map) and node.op == "fma" and spread.isdisjoint(node.operands[:2]):
+        product = builder.map("mul", *(ids[each] for each in node.operands[:2]))
+        return builder.map("add", _in_first_member(builder, product, members), ids[node.operands[2]])
+    terms = _TERMS[node.op] if isinstance(node, Map) else range(2 if isinstance(node, Scatter) else len(node.operands))
     operands = tuple(
         ids[each]
         if each in spread
         else (_in_first_member if place in terms else _for_each_member)(builder, ids[each], members)
         for place, each in enumerate(node.operands)
     )
+    own = builder[operands[1]].shape[1:] if isinstance(node, Scatter) else node.shape
     shape = (members, *node.shape)
-    member, *others = map(of, axis_vars(shape))
-    moved = dict(zip(axis_vars(node.shape), others, strict=True))
+    member, *others = coordinates((members, *own))
+    moved = dict(zip(axis_vars(own), others, strict=True))
     node = replace(node, shape=shape, operands=operands)
-    if isinstance(node, View | Pad):
+    if isinstance(node, View | Pad | Scatter):
         node = replace(node, index=(member, *(each.substitute(moved) for each in node.index)))
     if isinstance(node, Pad):
         node = replace(node, guards=tuple(each.substitute(moved) for each in node.guards))

@@ -7,9 +7,10 @@ from fusetrace.ir.kernel.routine import Routine
 from fusetrace.ir.nodes import Result
 from fusetrace.ir.program import Bundle, Evaluate, Program, Segment
 from fusetrace.ir.target import Target
-from fusetrace.ir.whole_kernels import LoopKernel, WholeKernel
+from fusetrace.ir.whole_kernels import LoopKernel, SortKernel, WholeKernel
 from fusetrace.passes.lower.loop.routine import lower_loop
 from fusetrace.passes.lower.routine import lower
+from fusetrace.passes.lower.sort import lower_sort
 from fusetrace.passes.manager import blaming, for_each_segment
 
 
@@ -35,6 +36,8 @@ def lower_program(program: Program[Any], target: Target) -> Program[Routine]:
 
 
 def _routine(node: WholeKernel, target: Target) -> Routine:
-    assert isinstance(node, LoopKernel)
     with blaming(node.work.nodes):
+        if isinstance(node, SortKernel):
+            return lower_sort(node)
+        assert isinstance(node, LoopKernel)
         return lower_loop(node.work, node.worker, target).routine

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -141,7 +141,11 @@ class Sweeps:
             own = self._steps(count, _at_once(weight, _MOST_STEPS_AT_ONCE), reducers, functools.partial(visit, first))
             if team.worker is not Worker.THREAD:
                 own = self._emitter.fold_threads(list(zip(reducers, own, strict=True)), self._thread, None)
-            parts = [self._parts(each, block, blocks) for each in own] if team.worker is Worker.GRID else []
+            parts = (
+                self._parts([each for total in own for each in total], block, blocks)
+                if team.worker is Worker.GRID
+                else []
+            )
 
         def finish() -> None:
             whole = iter(self._joined(reducers, parts) if parts else own)
@@ -250,24 +254,30 @@ class Sweeps:
             pairs = zip(self._elements.values(node.operands, point), emitter.identities(node.reducer), strict=True)
             yield tuple(emitter.where(exists, *pair) for pair in pairs)
 
-    def _parts(self, total: Scalars, block: Index, blocks: int) -> list[InMemory]:
-        """Stores one share's total. A loop has two copies, so that no trip waits for the last one's readers."""
-        homes = []
-        for value in total:
-            home = self._memory.allocate((blocks,), value.dtype, [0], 2 if self.side else 1)
-            homes.append(on_side(home, self.side, 0) if self.side else home)
-            homes[-1].write(self._emitter, (block,), value, [Guard(self._lane, 0, 1)])
-        return homes
+    def _parts(self, totals: Sequence[Value], block: Index, blocks: int) -> list[tuple[InMemory, Index]]:
+        """Stores one share's totals, and gives each one's array and row.
 
-    def _joined(self, reducers: Sequence[Reducer], parts: Sequence[Sequence[InMemory]]) -> list[Scalars]:
+        In a loop there are two copies, so that no trip waits for the last one's readers.
+        """
+        homes, rows = {}, []
+        for dtype, count in Counter(each.dtype for each in totals).items():
+            home = self._memory.allocate((count, blocks), dtype, [0, 1], 2 if self.side else 1)
+            homes[dtype] = on_side(home, self.side, 0) if self.side else home
+        for number, value in enumerate(totals):
+            rows.append(constant(sum(each.dtype == value.dtype for each in totals[:number])))
+            homes[value.dtype].write(self._emitter, (rows[-1], block), value, [Guard(self._lane, 0, 1)])
+        return [(homes[value.dtype], row) for value, row in zip(totals, rows, strict=True)]
+
+    def _joined(self, reducers: Sequence[Reducer], parts: Sequence[tuple[InMemory, Index]]) -> list[Scalars]:
         """Each warp folds all the shares' totals, in the same order."""
-        emitter, (blocks,), own = self._emitter, parts[0][0].shape, []
+        emitter, (_, blocks), remaining, own = self._emitter, parts[0][0].shape, iter(parts), []
         with emitter.phase(self._team.scope):
-            for reducer, homes in zip(reducers, parts, strict=True):
+            for reducer in reducers:
+                places = [(*next(remaining), identity) for identity in emitter.identities(reducer)]
                 terms = [
                     tuple(
-                        emitter.where([Guard(block, 0, blocks)], home.read(emitter, (block,)), identity)
-                        for home, identity in zip(homes, emitter.identities(reducer), strict=True)
+                        emitter.where([Guard(block, 0, blocks)], home.read(emitter, (row, block)), identity)
+                        for home, row, identity in places
                     )
                     for block in (self._lane % WARP + first for first in range(0, blocks, WARP))
                 ]

@@ -1,0 +1,1 @@
+"""`sort` and `top_k`, as sorts of unsigned integers."""
