@@ -35,6 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--two-extents", action="store_true", help="run each program again with another leading extent")
     add("--products", action="store_true", help="start every program with a matrix product, and not one in ten")
     add("--attention", action="store_true", help="make every program a variant of attention, and not one in twenty")
+    add("--loops", action="store_true", help="start every program with a loop, a branch or a sort")
     add("--out", type=Path, help="append a JSON line for each program; those that have passed there are not run again")
 
 
@@ -92,7 +93,7 @@ def _in_new_process(seeds: list[int], options: argparse.Namespace, deadline: flo
     """Trials of the seeds in order, for as long as the process lasts. If it crashes or hangs, that is a failure."""
     context = multiprocessing.get_context("spawn")
     receiver, sender = context.Pipe(duplex=False)
-    kinds = {"two_extents": options.two_extents, "products": options.products, "attention": options.attention}
+    kinds = {name: getattr(options, name) for name in ("two_extents", "products", "attention", "loops")}
     child = context.Process(target=_child, args=(seeds, options.minimise, kinds, deadline, sender))
     child.start()
     sender.close()

@@ -15,18 +15,19 @@ from fusetrace.ir.nodes import (
     Contract,
     Input,
     Partial,
-    ProductCall,
     Result,
     Source,
     View,
+    all_nodes,
     array_type,
     scopes_of,
     upstream,
 )
-from fusetrace.ir.plan import Kernel, Launch, Plan
+from fusetrace.ir.plan import Launch, Plan
 from fusetrace.ir.program import Bundle, Evaluate, Program, Segment, in_launch_order
 from fusetrace.ir.schedule import Scheduled, folded_by
 from fusetrace.ir.section import Buffer, DotValue, Load, ReduceValue, Store
+from fusetrace.ir.whole_kernels import WholeKernel
 from fusetrace.ir.words import counted, listed, size
 from fusetrace.passes.schedule.keep import row_values
 
@@ -78,7 +79,7 @@ class _Explainer:
     def __init__(self, stages: Mapping[str, Any], input_names: Sequence[str]) -> None:
         self.program: Program[Addressed] = stages["index"]
         self.plan: Plan = stages["emit"]
-        self.graph, self.users, self.input_names = self.program.graph, self.program.graph.users(), input_names
+        self.graph, self.users, self.input_names = self.plan.graph, self.plan.graph.users(), input_names
         self.launches = [step for step in self.plan.steps if isinstance(step, Launch)]
         self.makers = {node: number for number, launch in enumerate(self.launches) for node in launch.outputs}
         self.readers: dict[int, list[int]] = defaultdict(list)
@@ -96,12 +97,13 @@ class _Explainer:
         yield self._summary()
         yield from (line for number in range(len(self.launches)) for line in self._copies(number))
         yield from (f"The product{_at(source)} is not chained with the next: {why}" for source, why in self.unchained)
-        number = 0
-        for step, planned in zip(self.program.steps, self.plan.steps, strict=True):
-            if isinstance(step, Bundle) and isinstance(planned, Launch):
-                yield from self._kernel(number, planned.kernel, step)
-                number += 1
-            elif isinstance(step, Evaluate):
+        numbers = iter(range(len(self.launches)))
+        for step in self.program.steps:
+            if isinstance(step, Bundle):
+                yield from self._kernel(next(numbers), step)
+            elif isinstance(node := self.graph[step.node], WholeKernel):
+                yield from self._whole_kernel(next(numbers), node)
+            else:
                 yield from self._evaluation(step)
 
     def _summary(self) -> str:
@@ -124,6 +126,7 @@ class _Explainer:
         }
         for_jax.update(self.graph.outputs)
         touched: dict[int, list[ByteRange]] = defaultdict(list)
+        whole: dict[int, int] = {}
         for segment in self.program.segments():
             contiguity, nodes = segment.work.scheduled.contiguity, self._nodes(segment)
             for pattern in contiguity.patterns:
@@ -131,7 +134,11 @@ class _Explainer:
                 node = nodes[access.buffer]
                 if node in for_jax if isinstance(access, Store) else node not in self.makers:
                     touched[node].append(byte_range(access, pattern))
-        return sum(map(joint_footprint, touched.values()))
+        in_segments = {output for segment in self.program.segments() for output in segment.outputs}
+        for launch in (each for each in self.launches if in_segments.isdisjoint(each.outputs)):
+            shared = [*(set(launch.inputs) - self.makers.keys()), *for_jax.intersection(launch.outputs)]
+            whole |= {node: self.graph[node].nbytes for node in shared}
+        return sum(({node: joint_footprint(ranges) for node, ranges in touched.items()} | whole).values())
 
     def _copies(self, number: int) -> Iterator[str]:
         """Of the arrays that a kernel updates in place, but whose old values are still needed."""
@@ -147,20 +154,29 @@ class _Explainer:
     def _evaluation(self, step: Evaluate) -> Iterator[str]:
         node = self.graph[step.node]
         if isinstance(node, Call) and node.role == "library":
-            yield f"XLA runs the library call {node.primitive}{_at(node.source)}" + f": {node.reason}" * isinstance(
-                node, ProductCall
-            )
+            why = f": {node.reason}" * bool(node.reason)
+            yield f"XLA runs the library call {node.primitive}{_at(node.source)}{why}"
         elif isinstance(node, Call) and node.role == "fallback":
             yield f"XLA runs {node.primitive}{_at(node.source)} as a fallback: {node.reason}"
         elif step.delegated and not any(each in self.chained for each in node.operands):
             yield f"XLA folds {', '.join(step.delegated)}{_at(node.source)} into a library call"
 
-    def _kernel(self, number: int, kernel: Kernel, bundle: Bundle[Addressed]) -> Iterator[str]:
+    def _heading(self, number: int) -> str:
+        kernel = self.launches[number].kernel
         launch = f"{counted(kernel.grid[0], 'block')} of {counted(kernel.block[0], 'thread')}"
-        yield (
+        return (
             f"kernel {number}: {kernel.name}, {launch}; "
             f"reads {size(kernel.bytes_read)}, writes {size(kernel.bytes_written)}"
         )
+
+    def _whole_kernel(self, number: int, node: WholeKernel) -> Iterator[str]:
+        yield self._heading(number)
+        sources = dict.fromkeys(each.source for each in all_nodes(node.work))
+        yield from (f"  {source}: {source.text.strip()}" for source in sources if source)
+        yield f"  runs the {node.primitive}{_at(node.source)}: {node.reason}"
+
+    def _kernel(self, number: int, bundle: Bundle[Addressed]) -> Iterator[str]:
+        yield self._heading(number)
         made_in = (scopes_of(self.graph.nodes, segment.outputs, segment.inputs) for segment in bundle.segments)
         if scopes := dict.fromkeys(scope for each in made_in for scope in each):
             yield f"  in {', '.join(scopes)}"

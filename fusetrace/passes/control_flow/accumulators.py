@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from fusetrace.ir.builder import Builder
 from fusetrace.ir.dtypes import I32, I64
 from fusetrace.ir.nodes import (
+    Constant,
     Contract,
     Gather,
     Graph,
@@ -17,6 +18,7 @@ from fusetrace.ir.nodes import (
     Loop,
     Map,
     Node,
+    Pad,
     Reduce,
     Uninitialised,
     View,
@@ -38,7 +40,7 @@ class _Accumulator:
     total: int
     """The body's contraction or sum that is added to the carry in each trip."""
     steps: tuple[int, ...]
-    """The views and casts between the two, from the contraction on."""
+    """The views, casts and pads between the two, from the contraction on."""
 
 
 def sum_after_loop(builder: Builder, loop: Loop) -> dict[int, int]:
@@ -62,7 +64,8 @@ def sum_after_loop(builder: Builder, loop: Loop) -> dict[int, int]:
         ]
         value = _over_all_trips(builder, total, stacks)
         for step in accumulator.steps:
-            value = builder.add(replace(loop.body[step], operands=(value,)))
+            fills = (builder.add(loop.body[each]) for each in loop.body[step].operands[1:])
+            value = builder.add(replace(loop.body[step], operands=(value, *fills)))
         results[accumulator.position] = builder.map("add", loop.operands[accumulator.position], value)
     return results
 
@@ -81,7 +84,7 @@ def _accumulators(body: Graph) -> list[_Accumulator]:
         if not (is_lone and isinstance(update, Map) and update.op == "add" and position not in body.outputs):
             continue
         chain = [next(operand for operand in update.operands if operand != position)]
-        while isinstance(step := body[chain[-1]], View) or _is_float_cast(body, step):
+        while isinstance(step := body[chain[-1]], View) or _is_float_cast(body, step) or _pads_with_zeros(body, step):
             chain.append(step.operands[0])
         is_sum = isinstance(step, Contract) or (isinstance(step, Reduce) and step.reducer.is_sum)
         if is_sum and all(len(users[each]) == 1 and each not in body.outputs for each in chain):
@@ -100,6 +103,11 @@ def _is_float_cast(body: Graph, node: Node) -> bool:
     return (
         isinstance(node, Map) and node.op == "convert" and node.dtype.is_float and body[node.operands[0]].dtype.is_float
     )
+
+
+def _pads_with_zeros(body: Graph, node: Node) -> bool:
+    """As the gradient of a slice does."""
+    return isinstance(node, Pad) and isinstance(fill := body[node.operands[1]], Constant) and fill.bits == 0
 
 
 def _worth_moving(builder: Builder, loop: Loop, counter: int) -> tuple[list[_Accumulator], list[int]]:

@@ -44,9 +44,12 @@ def _deferred(builder: Builder, loop: Call) -> Sequence[int] | None:
     if not isinstance(loop, Loop):
         return None
     body = loop.body
-    members = max((extent for node in body.nodes for extent in _summed_extents(body, node)), default=0)
-    spread = _downstream(body, {each for each, node in enumerate(body.nodes) if members in _summed_extents(body, node)})
-    if members < _LEAST_MEMBERS or not all(_may_be_spread(body[each], spread, members) for each in spread):
+    for members in sorted({each for node in body.nodes for each in _summed_extents(body, node)}, reverse=True):
+        sums = {each for each, node in enumerate(body.nodes) if members in _summed_extents(body, node)}
+        spread = _downstream(body, sums)
+        if members >= _LEAST_MEMBERS and all(_may_be_spread(body[each], spread, members) for each in spread):
+            break
+    else:
         return None
     firsts = [
         _in_first_member(builder, each, members) if at in spread else each for at, each in enumerate(loop.operands)

@@ -5,9 +5,11 @@ from collections.abc import Iterator
 
 from fusetrace.frontend.stages.lowered import Lowered
 from fusetrace.ir.chain import ChainSection
+from fusetrace.ir.nodes import Branch, Loop, Node, all_nodes
 from fusetrace.ir.schedule import PIECES, Scheduled, folded_by
 from fusetrace.ir.section import FoldValue, MapValue
 from fusetrace.ir.target import Target
+from fusetrace.ir.whole_kernels import LoopKernel, SortKernel, Worker
 from fusetrace.passes.chains.cost import chain_geometry
 from fusetrace.passes.index.matmul import geometry_of
 from fusetrace.passes.matmul.geometry import Geometry
@@ -24,6 +26,7 @@ def features(program: Program, lowered: Lowered) -> frozenset[str]:
         else:
             reached.update(_of_product(geometry_of(work, lowered.target)))
     reached.update(f"library call: {name}" for name in lowered.library_calls)
+    reached.update(feature for node in lowered.stages["sorts"].nodes for feature in _of_whole_kernel(node))
     arrays = [value.array for value in program.values if value.array]
     traits = {
         "several segments": len(segments) > 1,
@@ -50,6 +53,22 @@ def features(program: Program, lowered: Lowered) -> frozenset[str]:
 
 def _control_flow(value: Value) -> list[str]:
     return re.findall(r"lax\.(scan|fori_loop|while_loop|cond|switch)\(", value.expression)
+
+
+def _of_whole_kernel(node: Node) -> Iterator[str]:
+    if isinstance(node, SortKernel):
+        yield f"sort: {'one pass' if node.stages[0].level == 1 else 'a later pass'}"
+    if isinstance(node, LoopKernel):
+        loops = [each for each in all_nodes(node.work) if isinstance(each, Loop)]
+        traits = {
+            "any": True,
+            "a while": any(each.trips is None for each in loops),
+            "a while under vmap": any(each.is_masked for each in loops),
+            "nested loops": len(loops) > 1,
+            "a branch": any(isinstance(each, Branch) for each in all_nodes(node.work)),
+            "scratch memory": len(node.extras) > (node.worker is Worker.GRID),
+        }
+        yield from (f"loop by {node.worker.value}s: {name}" for name, holds in traits.items() if holds)
 
 
 def _of_product(geometry: Geometry) -> Iterator[str]:

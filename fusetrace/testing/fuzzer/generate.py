@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from random import Random
 
@@ -10,17 +11,22 @@ import jax
 from fusetrace.ir.target import KIB, Target
 from fusetrace.testing.fuzzer.attention import add_attention
 from fusetrace.testing.fuzzer.draft import ProgramBuilder, Unsuitable
+from fusetrace.testing.fuzzer.loops import loop
 from fusetrace.testing.fuzzer.operations import OPERATIONS
 from fusetrace.testing.fuzzer.program import Program, Value
+from fusetrace.testing.fuzzer.sorts import sort
 from fusetrace.testing.fuzzer.tiled_products import MOST_ELEMENTS, add_tiled_product
 
 H100 = Target()
 
 
-def random_program(rng: Random, *, most_operations: int = 12, gpu: Target = H100, products: bool = False) -> Program:
+def random_program(
+    rng: Random, *, most_operations: int = 12, gpu: Target = H100, products: bool = False, loops: bool = False
+) -> Program:
     """A graph of ops with one or more outputs, or its gradient, for a target that `gpu` can run.
 
     With `products`, it starts with a matrix product of several tiles, and all its products are forced to be ours.
+    With `loops`, it starts with a loop, a branch or a sort, and is short.
     """
     if products:
         draft = ProgramBuilder(rng, x64=False, exact=rng.randrange(3) < 2, most_elements=MOST_ELEMENTS)
@@ -28,16 +34,16 @@ def random_program(rng: Random, *, most_operations: int = 12, gpu: Target = H100
     else:
         draft = ProgramBuilder(rng, x64=rng.randrange(8) == 7, exact=rng.randrange(4) == 3)
         draft.subject()
-    for _ in range(most_operations):
-        _add_operation(draft)
+    for number in range(most_operations):
+        _add_operation(draft, (loop, loop, loop, sort) if loops and not number else OPERATIONS)
         # Drawn after each op, rather than as a count, so that shrinking can drop any one.
-        if not rng.randrange(3 if products else 9):
+        if not rng.randrange(2 if loops else 3 if products else 9):
             break
     read = {name for value in draft.values for name in value.operands}
     outputs = [value.name for value in draft.values if value.expression and value.name not in read]
     outputs += [rng.choice(draft.values).name for _ in range(rng.choice((0, 0, 1, 2)))]
     target = (_target_for_products if products else random_target)(rng, gpu) if rng.randrange(4) else None
-    pipeline_seed = rng.randrange(1000) if draft.one_in(3) else None
+    pipeline_seed = rng.randrange(1000) if draft.one_in(2 if loops else 3) else None
     program = Program(tuple(draft.values), tuple(outputs or ["v0"]), False, target, draft.x64, pipeline_seed)
     program = replace(program, donating=draft.one_in(3), matmul="fusetrace" if products else "auto").without_dead_code()
     gradient = replace(program, gradient=True)
@@ -114,11 +120,13 @@ def at_another_extent(rng: Random, program: Program) -> Program | None:
     return replace(program, values=tuple(values))
 
 
-def _add_operation(draft: ProgramBuilder, tries: int = 10) -> None:
+def _add_operation(
+    draft: ProgramBuilder, operations: Sequence[Callable[[ProgramBuilder, Value], str]], tries: int = 10
+) -> None:
     count = len(draft.values)
     for _ in range(tries):
         with contextlib.suppress(Unsuitable):
-            draft.assign(draft.rng.choice(OPERATIONS)(draft, draft.subject()))
+            draft.assign(draft.rng.choice(operations)(draft, draft.subject()))
             return
         del draft.values[count:]
 

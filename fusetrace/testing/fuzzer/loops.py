@@ -23,10 +23,13 @@ _STEPS = (
 _STEPS_ALONG_AXES = (
     "{a}[::-1] - {b}", "jnp.roll({a}, 1, -1) + {b}", "{a} - {b}[..., :1]", "{a}.at[{i} % len({a})].set({b}[0])",
     "{a}.at[..., 0].add(1)", "{a}.at[1:].set({a}[:-1])", "{a}.at[{i} % len({a})].add({a}[-1]) - {a}[::-1]",
-    "{a} + {b}[{i} % len({b})]",
+    "{a} + {b}[{i} % len({b})]", "{a} - jnp.cumsum({b}, -1)[..., ::-1]", "{a} + {b}.sum(0)",
 )  # fmt: skip
 _ORDERED_STEPS = ("jnp.maximum({a}, {y})", "{a} - {b}.max()", "jnp.clip({a} * {b}, -3, 3)")
-_ROUNDING_STEPS = ("jnp.tanh({a}) * {y}", "jnp.sin({a}) + {b} / 2", "{a} * 0.9 + {y}")
+_ROUNDING_STEPS = (
+    "jnp.tanh({a}) * {y}", "jnp.sin({a}) + {b} / 2", "{a} * 0.9 + {y}",
+    "{a} + jax.random.uniform(jax.random.key({i}), {a}.shape).astype({a}.dtype)",
+)  # fmt: skip
 _ROUNDING_STEPS_ALONG_AXES = ("jax.nn.softmax({a}) + {b}", "{a} - {b}.mean(-1, keepdims=True)")
 
 
@@ -124,6 +127,7 @@ class _Scope:
         forms = _STEPS + _ORDERED_STEPS * (not carry.is_complex) + _ROUNDING_STEPS * may_round
         if carry.shape:
             forms += _STEPS_ALONG_AXES + _ROUNDING_STEPS_ALONG_AXES * may_round
+            forms += ("jnp.sort({a}) - {b}",) * (not carry.is_complex)
             if carry.is_float and carry.shape[-1] <= _WIDEST_WEIGHTS:
                 forms += ("jnp.tanh({a} @ {weights} / 8)" if may_round else "jnp.clip({a} @ {weights}, -3, 3)",) * 3
         form = draft.rng.choice(forms)

@@ -7,7 +7,7 @@ and products so long that whether they overflow depends on their order.
 import math
 from collections.abc import Callable
 
-from fusetrace.testing.fuzzer import forms, loops, products, updates
+from fusetrace.testing.fuzzer import forms, loops, products, sorts, updates
 from fusetrace.testing.fuzzer.arrays import RandomArray
 from fusetrace.testing.fuzzer.draft import ProgramBuilder, Unsuitable
 from fusetrace.testing.fuzzer.program import Value
@@ -320,9 +320,7 @@ def library(draft: ProgramBuilder, x: Value) -> str:
         return f"lax.conv({x}, {draft.like((4, x.shape[1], 3), x.dtype)}, (1,), 'SAME')"
     if x.is_complex and not draft.exact and 0 not in x.shape:
         return f"jnp.fft.{draft.rng.choice(('fft', 'ifft'))}({x}, axis={draft.axis(x)})"
-    if x.dtype not in ("float32", "bfloat16", "int32"):
-        raise Unsuitable
-    return f"jnp.sort({x}, {draft.axis(x)})"
+    return sorts.sort(draft, x)
 
 
 weight(5)(loops.loop)

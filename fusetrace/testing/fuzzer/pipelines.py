@@ -15,9 +15,11 @@ from fusetrace.ir.program import Bundle, Evaluate, Program, Rejected, Segment
 from fusetrace.ir.schedule import Schedule, Scheduled, Tiling, folded_by, greatest_shift
 from fusetrace.ir.section import Access, FoldValue
 from fusetrace.ir.target import Target
+from fusetrace.ir.whole_kernels import Worker
 from fusetrace.passes.chains.form import form_chains
 from fusetrace.passes.index.derive import derive_indices
 from fusetrace.passes.kernel.shared_memory import allocate_shared_memory
+from fusetrace.passes.loops.fuse import fuse_loops
 from fusetrace.passes.lower.routine import lower
 from fusetrace.passes.manager import Pass
 from fusetrace.passes.matmul.search import has_products, ranked_matmuls
@@ -46,11 +48,19 @@ def random_pipeline(seed: int) -> Pipeline:
     merge = Pass("segment", lambda graph, target: segment(graph, target, _Misjudging(target, Random(seed))))
     schedule = Pass("schedule", lambda program, target: _schedule_at_random(Random(seed), program, target))
     chains = Pass("chains", lambda graph, target: _chain_at_random(Random(seed), graph, target))
-    return Pipeline.default().replace(chains).insert(cut, before="segment").replace(merge).replace(schedule)
+    loops = Pass("loops", lambda graph, target: _fuse_loops_at_random(Random(seed), graph, target))
+    return (
+        Pipeline.default().replace(chains).replace(loops).insert(cut, before="segment").replace(merge).replace(schedule)
+    )
 
 
 def _chain_at_random(rng: Random, graph: Graph, target: Target) -> Graph:
     return form_chains(graph, target, prefers=lambda _: rng.randrange(_TILES_PER_PICK) == 0)
+
+
+def _fuse_loops_at_random(rng: Random, graph: Graph, target: Target) -> Graph:
+    """By any worker that can, or not at all."""
+    return fuse_loops(graph, target, rng.sample(list(Worker), len(Worker))) if rng.randrange(5) else graph
 
 
 def _cut_at_random(rng: Random, graph: Graph) -> Graph:

@@ -42,10 +42,13 @@ def run_trial(
     two_extents: bool = False,
     products: bool = False,
     attention: bool = False,
+    loops: bool = False,
 ) -> Trial:
     """Before each step that might crash the process, `if_killed` is told what to report in that case."""
     rng = Random(seed)
-    if attention or (not products and seed % _SEEDS_PER_ATTENTION == 2):
+    if loops:
+        program = random_program(rng, gpu=target_for("auto"), loops=True)
+    elif attention or (not products and seed % _SEEDS_PER_ATTENTION == 2):
         program = random_attention(rng, target_for("auto"))
     else:
         program = random_program(rng, gpu=target_for("auto"), products=products or seed % _SEEDS_PER_PRODUCT == 1)
