@@ -114,7 +114,7 @@ class LoopCosts:
 class SortCosts:
     """Those of one pass of a sort. They are set by hand, and not fitted."""
 
-    kernel_us: float = 1.8
+    kernel_us: float = 1.5
     element_instructions: float = 12.0
     """To load, to store, and for the work before and after."""
     ordered_per_cycle: float = 64.0

@@ -204,7 +204,7 @@ def gradient_descent(x, y):
     return lax.scan(step, jnp.zeros(12), length=5)
 
 
-@case("grid", (20000, 2))
+@case("grid", (60000, 2))
 def branch_on_any(y):
     def step(state):
         y, count = state

@@ -273,6 +273,16 @@ def test_dropout_lets_the_nans_of_a_row_of_infinities_through():
     assert_as_accurate_as_jax(result, case.forward, case)
 
 
+def test_a_factor_of_a_summed_square_is_not_fetched_for_the_steps():
+    def fn(q, k, v, bias, is_seen):
+        weights = jax.nn.relu(jnp.einsum("bqd,bkd->bqk", q, k, preferred_element_type=f32) + bias) * is_seen
+        return weights.astype(v.dtype) @ v
+
+    case = Case(fn, (*[(6, 64, 16)] * 3, (64, 64)), others=(np.arange(64) % 3 > 0,))
+    got = ft.jit(case.training, matmul="fusetrace")(case.others, *case.arguments())
+    assert_as_accurate_as_jax(got, case.training, case)
+
+
 def test_matmul_xla_leaves_attention_alone():
     specs = [jax.ShapeDtypeStruct(shape, bf16) for shape in qkv(queries=1024)]
     assert ft.jit(causal(-1e9), matmul="xla").lower(*specs).library_calls == ["dot_general"] * 2

@@ -66,7 +66,7 @@ def test_several_keys_and_payloads_along_any_axis(rng):
 
 @pytest.mark.parametrize(("length", "count"), [(9001, 1), (9001, 7), (3000, 100), (40, 40)])
 def test_top_k_narrows_long_rows_to_candidates(length, count, rng):
-    lowered = exactly(lambda x: lax.top_k(x * 2, count), with_ties(rng, (3, length), "float32"))
+    lowered = exactly(lambda x: lax.top_k(jnp.where(x > 60, 0, x), count), with_ties(rng, (3, length), "float32"))
     assert sum("sort" in each.name for each in lowered.kernels) == (0 if count == 1 else 1 if count == length else 2)
 
 

@@ -78,14 +78,13 @@ class Parts:
         selects = (value for _, value in section.of_kind(MapValue) if value.op == "select")
         self.selects_by_masks = any(value.operands[0] in section.masks for value in selects)
         """Otherwise its masks only look for fills in a bias, which seldom has any."""
-        self.of_the_square = [
-            each for each, _ in section.of_kind(Load) if {section.rows, section.columns} <= set(self.varies[each])
-        ]
+        loads = [(each, load) for each, load in section.of_kind(Load) if each in self.each_step]
+        self.of_the_square = [each for each, _ in loads if {section.rows, section.columns} <= set(self.varies[each])]
         """Loads such as a bias's."""
         self.fetched = {each.load: each for each in self._fetched()}
         self.staged = [
             value_id
-            for value_id, load in section.of_kind(Load)
+            for value_id, load in loads
             if self.is_of_columns_only(value_id) and value_id not in self.fetched and 8 <= load.dtype.bits <= 32
         ]
         """The loads that the producer's threads copy to shared memory."""

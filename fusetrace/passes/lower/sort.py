@@ -63,7 +63,9 @@ class _Lowering:
         kernel, work = self._kernel, self._work
         inputs = [parameter(f"in{node.position}", node) for node in work.nodes if isinstance(node, Input)]
         outputs = [parameter(f"out{number}", work[each]) for number, each in enumerate(work.outputs)]
-        self._elements.homes |= dict(enumerate(inputs))
+        self._elements.homes |= dict(enumerate(inputs)) | {
+            operand: outputs[result] for result, operand in kernel.aliases
+        }
         runs = runs_in_threads(Run(kernel.stages, kernel.tile_bits), kernel.register_bits, self._word_bytes)
 
         with self._each_element():

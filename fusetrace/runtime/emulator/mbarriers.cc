@@ -137,6 +137,7 @@ void builtins::team_barrier(int number, int threads) {
 
 void builtins::mbarrier_init(unsigned address, int arrivals) {
   require_lone_block(CALLER);
+  if (arrivals < 1) fail(CALLER, nullptr, "an mbarrier that expects no arrival");
   if (running.launch.checked) checker::access(shared_at(address), 8, checker::Use::write, CALLER);
   Barrier* barrier = find(address);
   if (barrier == std::end(barriers)) fail(CALLER, nullptr, "the emulator has at most %u mbarriers", kMaxMbarriers);

@@ -91,10 +91,12 @@ def _run_partly(plan: Plan, steps: Sequence[Launch | Evaluate], inputs: Sequence
     device = jax.devices("gpu" if backend == "cuda" else "cpu")[0]
     for step in steps:
         wanted = step.inputs if isinstance(step, Launch) else graph[step.node].operands
-        operands = jax.device_put(interpreter.read(wanted), device)
+        values = interpreter.read(wanted)
+        with jax.enable_x64(True):
+            operands = jax.device_put(values, device)
         if isinstance(step, Launch):
-            types = [jax.ShapeDtypeStruct(graph[output].shape, graph[output].dtype.numpy) for output in step.outputs]
-            with jax.default_device(device):
+            with jax.default_device(device), jax.enable_x64(True):
+                types = [jax.ShapeDtypeStruct(graph[each].shape, graph[each].dtype.numpy) for each in step.outputs]
                 results = bridge.launch(step.kernel, operands, types, step.aliases, backend)
             interpreter.values.update(zip(step.outputs, map(_on_cpu, results), strict=True))
         else:
@@ -119,4 +121,5 @@ _evaluate_array = jax.jit(evaluate, static_argnums=0, compiler_options=WITHOUT_Y
 
 
 def _on_cpu(value: Any) -> jax.Array:
-    return jax.numpy.asarray(np.asarray(value))
+    with jax.enable_x64(True):
+        return jax.numpy.asarray(np.asarray(value))

@@ -53,7 +53,10 @@ def random_program(
 def random_attention(rng: Random, gpu: Target = H100) -> Program:
     """A variant of attention, or its gradient, with all its products forced to be ours."""
     draft = ProgramBuilder(rng, x64=False, most_elements=MOST_ELEMENTS)
-    result = add_attention(draft)
+    try:
+        result = add_attention(draft)
+    except Unsuitable:  # One of its arrays was too large.
+        return random_attention(rng, gpu)
     target = _target_for_products(rng, gpu) if rng.randrange(4) else None
     pipeline_seed = rng.randrange(1000) if draft.one_in(2) else None
     return Program(

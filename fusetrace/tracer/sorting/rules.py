@@ -22,8 +22,9 @@ from fusetrace.tracer.sorting.keys import (
     with_number,
 )
 
-LONGEST_ROW = 1 << 18
+_LONGEST_ROW = 1 << 18
 """A sorting network's work for each element grows with the row, and that of XLA's radix sort does not."""
+_LONGEST_NARROW_ROW = 1 << 15
 _MOST_ELEMENTS = 1 << 30
 """A row's padding may double them."""
 _LEAST_CHUNK = 4
@@ -38,7 +39,12 @@ def sort(b: Builder, eq: Equation) -> Sequence[int]:
         raise Inexpressible("it sorts PRNG keys")
     if shape[axis] <= 1 or 0 in shape:
         return eq.operands
-    if shape[axis] > LONGEST_ROW or math.prod(shape) >= _MOST_ELEMENTS:
+    # XLA's radix sort of a lone row takes only one pass for each byte of the keys.
+    is_lone_and_narrow = math.prod(shape) == shape[axis] and b[eq.operands[0]].dtype.bits <= 16
+    if (
+        shape[axis] > (_LONGEST_NARROW_ROW if is_lone_and_narrow else _LONGEST_ROW)
+        or math.prod(shape) >= _MOST_ELEMENTS
+    ):
         raise Inexpressible("it is a library call")
     rows = [_as_rows(b, each, axis) for each in eq.operands]
     if len(rows) == 1:
@@ -56,8 +62,8 @@ def top_k(b: Builder, eq: Equation) -> Sequence[int]:
     if 0 in shape:
         return [b.constant(0, shape, each) for each in (dtype, I32)]
     length = b[operand].shape[axis]
-    is_too_long = length > LONGEST_ROW and (
-        dtype.bits == 64 or count * length > LONGEST_ROW**2 // 4 or 16 * count > length
+    is_too_long = length > _LONGEST_ROW and (
+        dtype.bits == 64 or count * length > _LONGEST_ROW**2 // 4 or 16 * count > length
     )
     if is_too_long or b[operand].size >= (2**31 if 16 * count <= length else _MOST_ELEMENTS) or length == 1:
         raise Inexpressible("it is a library call")
