@@ -13,7 +13,9 @@ _MOST_SIZED_SEGMENTS = 4
 class Dispatch:
     """Each routine serves a range of blocks, and within it one segment after another."""
 
-    def __init__(self, routines: Sequence[Routine], first_output: int, shares_output: bool) -> None:
+    def __init__(
+        self, routines: Sequence[Routine], first_output: int, shares_output: bool, is_reversible: bool
+    ) -> None:
         """`routines` has one entry for each segment, and equal ones are neighbours."""
         self.sizes: list[int] = []
         """What the launch must pass."""
@@ -33,6 +35,9 @@ class Dispatch:
                 total = f"{count}*{blocks}" if count > 1 else blocks
                 self.lines += [f"if (block < {total}) {{", *(f"  {line}" for line in call), "  return;", "}"]
                 self.lines.append(f"block -= {total};")
+        if is_reversible:
+            self.lines.insert(1, f"if (buffers.sizes[{len(self.sizes)}]) block = gridDim.x - 1 - block;")
+            self.sizes.append(0)
 
     def _number(self, value: int) -> str:
         if not self._takes_sizes:

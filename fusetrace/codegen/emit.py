@@ -81,7 +81,8 @@ def _kernel(routines: Sequence[Routine], targets: int, shares_output: bool, targ
     every_op = [op for routine in distinct for op in walk(routine.body)]
     name = _name(every_op, routines[0].kind)
     attributes = f"__cluster_dims__({cluster}, 1, 1) " * (cluster > 1) + _launch_bounds(routines, threads, target)
-    entry = Dispatch(routines, inputs + targets, shares_output)
+    is_reversible = _is_worth_reversing(routines, target)
+    entry = Dispatch(routines, inputs + targets, shares_output, is_reversible)
     maps = _tensor_maps(routines[0])
     parameters = f"const __grid_constant__ Buffers<{buffer_count}, {len(entry.sizes)}> buffers"
     parameters += f", const __grid_constant__ TensorMaps<{len(maps)}> maps" * bool(maps)
@@ -105,9 +106,17 @@ def _kernel(routines: Sequence[Routine], targets: int, shares_output: bool, targ
         bytes_written=sum(routine.bytes_written for routine in routines),
         sizes=tuple(entry.sizes),
         tensor_maps=maps,
+        is_reversible=is_reversible,
         is_resident=routines[0].grid.barrier is not None,
         rereads_outputs=routines[0].rereads_outputs,
     )
+
+
+def _is_worth_reversing(routines: Sequence[Routine], target: Target) -> bool:
+    """Whether its blocks pass over more than L2 keeps, and may do so in any order."""
+    moved = sum(routine.bytes_read + routine.bytes_written for routine in routines)
+    is_plain = routines[0].kind in ("", "sort") and routines[0].grid.cluster == 1
+    return is_plain and 2 * moved > target.l2_bytes and all(each.grid.blocks > target.sm_count for each in routines)
 
 
 def _tensor_maps(routine: Routine) -> tuple[TensorMap, ...]:

@@ -35,6 +35,8 @@ class Kernel:
     """The numbers that depend on the leading extent. They are not in the source, so that it serves other extents."""
     tensor_maps: tuple[TensorMap, ...] = ()
     """If there are any, they are a second parameter. They hold addresses, so each launch encodes them."""
+    is_reversible: bool = False
+    """The last of its sizes is 0, or else 1 to have its blocks go through memory backwards."""
     is_resident: bool = False
     """Its blocks wait for each other, so all must run at once. It gives the same results with fewer of them."""
     rereads_outputs: bool = False

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Container, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -12,11 +13,13 @@ from fusetrace.ir import interpreter
 from fusetrace.ir.control_flow import run_control_flow
 from fusetrace.ir.nodes import Call, ControlFlow, Gather, Graph, Input, Loop, Node, Uninitialised, scopes_of
 from fusetrace.ir.pairs import as_complex, as_pairs, complex_positions, is_complex
-from fusetrace.ir.plan import Launch, Plan
+from fusetrace.ir.plan import Kernel, Launch, Plan
+from fusetrace.ir.target import MIB
 from fusetrace.runtime import bridge
 from fusetrace.runtime.complex_buffers import buffer_type, complex_results, wanted_as_complex
 from fusetrace.runtime.readers import Readers
 
+_LONG_PASS_BYTES = 16 * MIB
 _MOST_TRIPS_AT_A_TIME = 16
 _MOST_UNROLLED_STEPS = 80
 """XLA compiles each copy of a library call again."""
@@ -29,10 +32,29 @@ def execute(plan: Plan, args: Sequence[Any], backend: str, complex_outputs: Sequ
     """
     steps = (step for each in plan.with_nested() for step in each.steps)
     bridge.prepare([step.kernel for step in steps if isinstance(step, Launch)], backend)
-    return _run(plan, backend, complex_outputs, args)
+    return _run(plan, backend, _Direction(), complex_outputs, args)
 
 
-def _run(plan: Plan, backend: str, complex_outputs: Sequence[int], args: Sequence[Any]) -> list[Any]:
+class _Direction:
+    """Long passes over memory go forwards and backwards in turns, so that each starts with what L2 still holds."""
+
+    def __init__(self) -> None:
+        self._last_went_forwards = False
+
+    def of(self, kernel: Kernel) -> Kernel:
+        if not kernel.is_reversible:
+            self._last_went_forwards |= kernel.bytes_read + kernel.bytes_written > _LONG_PASS_BYTES
+            return kernel
+        self._last_went_forwards = not self._last_went_forwards
+        return kernel if self._last_went_forwards else replace(kernel, sizes=(*kernel.sizes[:-1], 1))
+
+    def note_library_call(self) -> None:
+        self._last_went_forwards = True
+
+
+def _run(
+    plan: Plan, backend: str, direction: _Direction, complex_outputs: Sequence[int], args: Sequence[Any]
+) -> list[Any]:
     graph, readers, as_complexes = plan.graph, Readers(), wanted_as_complex(plan, complex_outputs)
     values = {node_id: args[node.position] for node_id, node in enumerate(graph.nodes) if isinstance(node, Input)}
     for step in plan.steps:
@@ -40,15 +62,17 @@ def _run(plan: Plan, backend: str, complex_outputs: Sequence[int], args: Sequenc
             updated = {step.inputs[operand]: step.outputs[result] for operand, result in step.aliases}
             values |= readers.wait_before_updating(updated, step.inputs, values)
             with _named(scopes_of(graph.nodes, step.outputs, step.inputs)):
-                values |= _launch(step, graph, values, backend, as_complexes)
+                values |= _launch(replace(step, kernel=direction.of(step.kernel)), graph, values, backend, as_complexes)
             readers.record(step.inputs, step.outputs, updated)
         elif step.node not in values:
             node = graph[step.node]
             with _named(scopes_of(graph.nodes, [step.node], node.operands)):
                 if isinstance(node, ControlFlow):
-                    values[step.node] = _run_bodies(plan, step.node, values, backend, as_complexes)
+                    values[step.node] = _run_bodies(plan, step.node, values, backend, direction, as_complexes)
                 else:
                     values[step.node] = _evaluate(node, [values[operand] for operand in node.operands])
+                    if isinstance(node, Call) and node.role == "library":
+                        direction.note_library_call()
             readers.record_evaluation(step.node, node)
     results = (values[output] for output in graph.outputs)
     return [as_complex(value) if at in complex_outputs else as_pairs(value) for at, value in enumerate(results)]
@@ -61,7 +85,12 @@ def _evaluate(node: Node, operands: list[Any]) -> Any:
 
 
 def _run_bodies(
-    plan: Plan, node_id: int, values: Mapping[int, Any], backend: str, as_complexes: Container[int]
+    plan: Plan,
+    node_id: int,
+    values: Mapping[int, Any],
+    backend: str,
+    direction: _Direction,
+    as_complexes: Container[int],
 ) -> tuple[Any, ...]:
     graph, node, bodies = plan.graph, plan.graph[node_id], plan.bodies[node_id]
     assert isinstance(node, ControlFlow)
@@ -76,7 +105,7 @@ def _run_bodies(
         complex_outputs, unroll = complex_positions(operands[: node.carry_count]), _trips_at_a_time(bodies[0])
     else:
         complex_outputs, unroll = complex_results(graph, node_id, as_complexes), 1
-    runs = [functools.partial(_run, body, backend, complex_outputs) for body in bodies]
+    runs = [functools.partial(_run, body, backend, direction, complex_outputs) for body in bodies]
     return run_control_flow(node, operands, runs, unroll)
 
 

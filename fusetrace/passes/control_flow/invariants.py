@@ -1,10 +1,11 @@
 """Where a value that does not change from trip to trip is computed: once outside, or again inside the body."""
 
+import itertools
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from fusetrace.ir.builder import Builder
-from fusetrace.ir.index import flatten
+from fusetrace.ir.index import constant, flatten
 from fusetrace.ir.nodes import (
     Call,
     Constant,
@@ -18,18 +19,22 @@ from fusetrace.ir.nodes import (
     Map,
     Node,
     Pad,
+    Reduce,
     View,
     axis_vars,
+    coordinates,
     upstream,
 )
 from fusetrace.ir.ops import OPS
 from fusetrace.ir.target import MIB, Target
+from fusetrace.passes.domain.reads import around
 from fusetrace.passes.min_cut import cheapest_cut
 from fusetrace.passes.recomputation import Wait, budget
 from fusetrace.passes.simplify import Simplifier
 from fusetrace.passes.simplify.rewriting import without_dead_nodes
 
 _MOST_RISEN_BYTES = 32 * MIB
+_FEW_TERMS = 4
 _DEEPEST = 12
 """How many ops back from an operand to look for smaller values."""
 
@@ -112,14 +117,16 @@ def _smallest_inputs(
         is_stored_anyway = node_id in for_library and node_id not in written_inside
         # Where the user has left a large array to be made in the loop, it may be too large to store.
         is_too_large = node_id in written_inside and isinstance(node, Map | Gather) and node.nbytes > _MOST_RISEN_BYTES
-        may_sink = _is_cheap(node, target) or (is_too_large and node_id not in for_library)
+        may_sink = _is_cheap(outer, node, target) or (is_too_large and node_id not in for_library)
         if is_free or (may_sink and depth < _DEEPEST and not is_stored_anyway):
             operands[node_id] = node.operands
             pending += [(operand, depth + 1) for operand in node.operands]
     return cheapest_cut(operands, prices, needed)
 
 
-def _is_cheap(node: Node, target: Target) -> bool:
+def _is_cheap(outer: Builder, node: Node, target: Target) -> bool:
+    if isinstance(node, Reduce):  # Such as a distance in three dimensions. Reading it from L2 would be cheaper still.
+        return outer[node.operands[0]].size <= _FEW_TERMS * node.size and 2 * node.nbytes > target.l2_bytes
     if isinstance(node, Map):
         return OPS[node.op].cost <= budget(Wait.OUTSIDE_A_LOOP, target)
     return isinstance(node, View | Pad)
@@ -144,9 +151,21 @@ def _rebuilt(
     inside = {node_id: builder.input(outer[node_id].shape, outer[node_id].dtype) for node_id in inputs}
     for node_id in sunk:
         node = outer[node_id]
-        inside[node_id] = builder.add(replace(node, operands=tuple(inside[each] for each in node.operands)))
+        node = replace(node, operands=tuple(inside[each] for each in node.operands))
+        inside[node_id] = _written_out(builder, node) if isinstance(node, Reduce) else builder.add(node)
     own |= {node_id: inside[outer_id] for node_id, outer_id in known.items() if outer_id in inside}
     for node_id, node in enumerate(body.nodes):
         if node_id not in own and node_id not in known:
             own[node_id] = builder.add(replace(node, operands=tuple(own[each] for each in node.operands)))
     return without_dead_nodes(builder.graph([own[output] for output in body.outputs]))
+
+
+def _written_out(builder: Builder, node: Reduce) -> int:
+    """As elementwise work, which each kernel of the body may then do again."""
+    shape, totals = builder[node.operands[0]].shape, None
+    for point in itertools.product(*(range(shape[axis]) for axis in node.axes)):
+        at = around(coordinates(node.shape), tuple(map(constant, point)), node.axes)
+        terms = [builder.view(each, node.shape, at) for each in node.operands]
+        totals = terms if totals is None else builder.inline(node.reducer.body, [*totals, *terms])
+    assert totals is not None
+    return totals[node.result]
