@@ -51,7 +51,7 @@ notebooks: $(DEV_ENV)
 # API errors are left out: fusetrace checks each of its own calls, and cuda-bindings asks an older driver for
 # functions that it lacks.
 TOOLS ?= memcheck racecheck
-SANITIZED ?= tests/passes/test_schedules.py tests/passes/test_matmul.py tests/passes/test_chains.py
+SANITIZED ?= $(patsubst %,tests/passes/test_%.py,schedules matmul chains loops sorts)
 sanitize: $(DEV_ENV)
 	$(RUN) -c 'import jax, sys; jax.default_backend() == "gpu" or sys.exit("make sanitize needs a GPU, and JAX sees none")'
 	status=0; for tool in $(TOOLS); do \

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from fusetrace.codegen.emit import emit
@@ -26,7 +26,7 @@ from fusetrace.passes.kernel.barriers import place_barriers
 from fusetrace.passes.kernel.pairs import pair_arithmetic
 from fusetrace.passes.kernel.prefetch import prefetch_loads
 from fusetrace.passes.kernel.shared_memory import allocate_shared_memory
-from fusetrace.passes.loops.fuse import fuse_loops
+from fusetrace.passes.loops.fuse import fuse_loops, keep_loops
 from fusetrace.passes.lower.program import lower_program
 from fusetrace.passes.manager import Pass, for_each_segment, pass_on_segments, run_passes, verify_is_graph
 from fusetrace.passes.planner import choose_schedules, find_domains
@@ -161,7 +161,7 @@ class Pipeline:
 
     def run(self, graph: Graph, target: Target | str) -> Mapping[str, Any]:
         """Every stage by name, from "trace", which is the graph itself. Each is verified."""
-        return run_passes(self.passes, graph, resolve_target(target), verify=True)
+        return run_passes(as_run(self).passes, graph, resolve_target(target), verify=True)
 
     def _end_of(self, name: str) -> int:
         return 0 if name == "trace" and name not in self else self._position(name) + 1
@@ -174,3 +174,13 @@ class Pipeline:
 
 def pipeline_for_bodies(pipeline: Pipeline) -> Pipeline:
     return pipeline._for_bodies or pipeline
+
+
+def as_run(pipeline: Pipeline) -> Pipeline:
+    """A user's pass is run on the bodies of loops too. A loop's kernel has none, and is only seen from "lower" on."""
+    own = pipeline_for_bodies(pipeline)
+    earlier = own.passes[: own._end_of("lower")] if "lower" in own else own.passes
+    if all(step in PIPELINE or step.name.startswith("fusetrace.") for step in earlier):
+        return pipeline
+    keeping = (replace(step, run=keep_loops) if step.run is fuse_loops else step for step in pipeline)
+    return Pipeline(tuple(keeping), pipeline._for_bodies)

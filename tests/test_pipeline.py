@@ -31,7 +31,7 @@ def test_running_up_to_a_pass_and_then_one_by_hand_gives_the_same_stages(x):
     low = ft.jit(softmax).lower(x)
     stages = DEFAULT.until("segment").run(low.stages["trace"], low.target)
     graph_passes = ["simplify", "control_flow", "updates", "chains", "contractions", "reductions", "arithmetic"]
-    assert list(stages) == ["trace", *graph_passes, "segment"]
+    assert list(stages) == ["trace", *graph_passes, "loops", "sorts", "segment"]
     assert DEFAULT["domain"].run(stages["segment"], low.target) == low.stages["domain"]
 
 

@@ -29,7 +29,7 @@ from fusetrace.tuning.records import schedule_from
 _NAMES = [
     each.name
     for each in fields(Costs)
-    if each.name not in ("launch_us", "l2_hopeless", "clustered_sms", "matmul", "chain")
+    if each.name not in ("launch_us", "l2_hopeless", "clustered_sms", "matmul", "chain", "loop", "sort")
 ]
 """The others cannot be told from single kernels' times, or move the estimates only in steps."""
 _ABSOLUTE_WEIGHT = 0.3

@@ -14,7 +14,7 @@ from benchmarks.__main__ import main
 from benchmarks.harness.agreement import NARROW_PROGRAM_TOLERANCE, program_disagreement, program_tolerance
 from benchmarks.harness.supervisor import Reporter, Settings
 from benchmarks.lowering import whole_program
-from benchmarks.whole_programs import contractions, measure_programs, programs
+from benchmarks.whole_programs import contractions, loops, measure_programs, programs
 from benchmarks.whole_programs.comparison import build
 from benchmarks.whole_programs.models import MODELS
 from benchmarks.whole_programs.report_programs import program_misses
@@ -33,7 +33,9 @@ def test_a_program_agrees_with_jax(name):
 
 
 def test_every_program_is_timed():
-    assert sorted(measure_programs.NAMES) == sorted([*programs.PROGRAMS, *contractions.PROGRAMS, *MODELS])
+    assert sorted(measure_programs.NAMES) == sorted(
+        [*programs.PROGRAMS, *contractions.PROGRAMS, *loops.PROGRAMS, *MODELS]
+    )
 
 
 def test_wrong_results_are_disagreements():

@@ -226,7 +226,7 @@ def test_results_share_no_memory_and_arguments_are_not_changed(way):
     def fn(x, where):
         y = x * 2
         results = x, y, y, x.at[where].add(1), y.at[where].set(0).at[where + 1].add(5), jnp.float32(7), BASE[1]
-        return (*results, jnp.sort(x)) if way == "xla" else results
+        return (*results, jax.lax.optimization_barrier(-x)) if way == "xla" else results
 
     f, x, where = jit(fn, donate_argnums=0), STAND_IN.rebuild(MATRIX), np.array([1, 3], np.int32)
     for _ in range(2):
@@ -265,9 +265,10 @@ def test_complex_numbers(library, dtype, part):
 
 def test_library_calls_and_loops(library):
     def fn(x, w):
-        return jax.lax.fori_loop(0, 3, lambda _, y: y + 1, jnp.maximum(x % 5 @ (w % 3), 2))
+        return jax.lax.fori_loop(0, 3, lambda _, y: jnp.sort(y)[::-1] + 1, jnp.maximum(x % 5 @ (w % 3), 2))
 
-    assert_like_jax(library, fn, BASE[1, :, 1:7], MATRIX[:5, :6].T, way="xla")
+    assert_like_jax(library, fn, BASE[1, :, 1:7], MATRIX[:5, :6].T)
+    assert_like_jax(library, through_xla(fn), BASE[1, :, 1:7], MATRIX[:5, :6].T, way="xla")
 
 
 @pytest.mark.parametrize("columns", [slice(0, 96), slice(8, 104), slice(3, 99)], ids=["first", "aligned", "misaligned"])
@@ -364,7 +365,7 @@ def test_a_tangent_is_refused_and_not_dropped(torch):
             f(torch.autograd.forward_ad.make_dual(x, x))
 
 
-@pytest.mark.parametrize(("fn", "way"), [(lambda x: x * 2, "direct"), (lambda x: jnp.sort(-x), "xla")])
+@pytest.mark.parametrize(("fn", "way"), [(lambda x: x * 2, "direct"), (through_xla(jnp.negative), "xla")])
 def test_disable_jit_changes_nothing(fn, way):
     with jax.disable_jit():
         assert_like_jax(STAND_IN, fn, MATRIX.T, way=way)
@@ -426,7 +427,7 @@ def test_shapes_share_their_constants():
 
 def test_eight_threads_trace_once_and_get_their_own_answers(library):
     traces = []
-    direct, in_xla = jit(lambda x, n: traces.append(1) or (x * n).sum(0)), jit(lambda x, n: jnp.sort(x * n))
+    direct, in_xla = jit(lambda x, n: traces.append(1) or (x * n).sum(0)), jit(through_xla(jnp.multiply))
 
     def work(n):
         for _ in range(10):
@@ -444,7 +445,7 @@ def test_neither_library_is_imported():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("fn", [lambda x: x + 1, lambda x: jnp.sort(x) + 1], ids=["direct", "xla"])
+@pytest.mark.parametrize("fn", [lambda x: x + 1, through_xla(lambda x: x + 1)], ids=["direct", "xla"])
 def test_work_is_ordered_on_a_side_stream_of_torch(torch, fn):
     f, x = jit(fn), torch.zeros(64, 4096, device="cuda")
     f(x)
@@ -464,7 +465,7 @@ def test_work_is_ordered_on_a_side_stream_of_torch(torch, fn):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("fn", [lambda x: x + 1, lambda x: jnp.sort(x) + 1], ids=["direct", "xla"])
+@pytest.mark.parametrize("fn", [lambda x: x + 1, through_xla(lambda x: x + 1)], ids=["direct", "xla"])
 def test_work_is_ordered_on_a_side_stream_of_cupy(fn):
     cupy = pytest.importorskip("cupy")
     f = jit(fn)

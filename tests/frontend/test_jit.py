@@ -298,12 +298,12 @@ def test_lower_takes_shapes_and_compiles_nothing(monkeypatch):
 def test_lower_counts_each_body_once():
     def fn(x):
         def step(carry, row):
-            return lax.cond(row[0] > 0, jnp.sin, lambda c: jnp.sort(jnp.cos(c)), carry), None
+            return lax.cond(row[0] > 0, jnp.sin, lambda c: jnp.fft.fft(jnp.cos(c)).real, carry), None
 
         return lax.scan(step, x[0], x)[0]
 
     low = jit(fn).lower(X)
-    assert low.library_calls == ["scan", "cond", "sort"]
+    assert low.library_calls == ["scan", "cond", "fft"]
     assert len(low.kernels) == low.as_text().count("custom_call @fusetrace")
     assert all(kernel.name in low.explain() for kernel in low.kernels)
 

@@ -195,7 +195,7 @@ def conjugate_gradients(a, b):
     return jax.scipy.sparse.linalg.cg(lambda v: a @ v, b, maxiter=4, tol=0)[0]
 
 
-@case("grid", (9000, 12), (9000,))
+@case("block", (90, 12), (90,))
 def gradient_descent(x, y):
     def step(w, _):
         loss, gradient = jax.value_and_grad(lambda w: jnp.mean(jnp.square(jnp.tanh(x @ w) - y)))(w)

@@ -1,4 +1,4 @@
-"""Loops and branches: their values, and what the passes move across their edges."""
+"""Loops and branches that XLA runs: their values, and what the passes move across their edges."""
 
 import functools
 
@@ -10,15 +10,19 @@ from jax import ShapeDtypeStruct as Spec
 from jax import lax
 
 import fusetrace as ft
+from fusetrace import testing
 from fusetrace.ir.nodes import Branch, Call, Loop, all_nodes
 from fusetrace.ir.plan import Launch
-from fusetrace.testing import check
+from tests.pipelines import WITH_XLAS_LOOPS
 
 F32 = jnp.float32
+check = functools.partial(testing.check, pipeline=WITH_XLAS_LOOPS)
 
 
 def lower(fn, *shapes, **options):
-    return ft.jit(fn, **options).lower(*(Spec(shape, F32) for shape in shapes), target="sm_90")
+    return ft.jit(fn, pipeline=WITH_XLAS_LOOPS, **options).lower(
+        *(Spec(shape, F32) for shape in shapes), target="sm_90"
+    )
 
 
 def megabytes(low):
@@ -78,7 +82,7 @@ def test_a_carry_is_overwritten_a_vector_at_a_time(rng):
         return lax.scan(lambda carry, x: (carry + x, None), carry, xs)[0]
 
     args = whole_numbers(rng, 1 << 18), whole_numbers(rng, 2, 1 << 18)
-    plan = body_plan(ft.jit(fn).lower(*args))
+    plan = body_plan(ft.jit(fn, pipeline=WITH_XLAS_LOOPS).lower(*args))
     assert plan.steps[-1].aliases and "store<4>" in plan.steps[-1].kernel.source
     check(fn, *args, exact=True)
 

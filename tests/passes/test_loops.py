@@ -1,10 +1,17 @@
 """Loops as one kernel: by threads, by blocks and by a resident grid."""
 
 import functools
+import re
+from dataclasses import replace
 
+import jax
+import jax.numpy as jnp
+import numpy as np
 import pytest
+from jax import lax
 
 import fusetrace as ft
+from fusetrace.ir.plan import Launch
 from fusetrace.ir.whole_kernels import LoopKernel, Worker
 from fusetrace.passes.loops.fuse import fuse_loops
 from fusetrace.testing.checker.checking import check_and_lower
@@ -33,9 +40,119 @@ def test_the_cost_model_chooses_the_worker_and_the_values_are_right(name):
     assert not {"scan", "while", "cond"} & set(lowered.library_calls)
 
 
-@pytest.mark.parametrize("worker", Worker, ids=lambda each: each.value)
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize(
+    ("name", "worker"),
+    [
+        pytest.param(name, worker, marks=[pytest.mark.slow] * (worker is not Worker.GRID), id=f"{name}-{worker.value}")
+        for name in CASES
+        for worker in Worker
+    ],
+)
 def test_any_worker_can_run_any_loop(name, worker):
     case = CASES[name]
     lowered = checked(case, pipeline=run_by(worker), target=SMALL_GPU)
     assert workers_of(lowered) == {worker.value}
+
+
+def test_long_rows_of_a_grid_are_folded_in_parts():
+    case = CASES["gradient_descent"]._replace(shapes=((9000, 12), (9000,)))
+    assert workers_of(checked(case, pipeline=run_by(Worker.GRID))) == {"grid"}
+
+
+def test_the_work_before_and_after_is_in_the_kernel():
+    case = CASES["elementwise_in_reverse"]
+    assert len(ft.jit(case.fn).lower(*case.arguments()).kernels) == 1
+
+
+def test_the_gradient_of_shared_parameters_is_summed_after_the_loop():
+    case = CASES["greeks"]
+    assert ft.jit(case.fn).lower(*case.arguments()).explain().count("each of 200 independent members has a thread") == 2
+
+
+@pytest.mark.parametrize(("name", "barriers"), [("jacobi_until_converged", 2), ("branch_on_any", 3)])
+def test_a_grid_waits_only_where_threads_read_each_others_values(name, barriers):
+    kernels = ft.jit(CASES[name].fn).lower(*CASES[name].arguments()).kernels
+    assert sum(kernel.source.count("grid_sync(grid);") for kernel in kernels) <= barriers
+
+
+@pytest.mark.skipif(jax.default_backend() == "gpu", reason="it is the emulator that finds races")
+def test_the_emulator_reports_a_missing_barrier_across_the_grid():
+    def without_barriers(plan, _):
+        def changed(kernel):
+            return replace(kernel, source=kernel.source.replace("grid_sync(grid);", "__syncthreads();"))
+
+        steps = (
+            replace(step, kernel=changed(step.kernel)) if isinstance(step, Launch) else step for step in plan.steps
+        )
+        return replace(plan, steps=tuple(steps))
+
+    pipeline = run_by(Worker.GRID).insert(ft.Pass("fault", without_barriers), after="emit")
+    case = CASES["diffusions"]
+    with pytest.raises(Exception, match=r"race: .* with no barrier between"):
+        ft.jit(case.fn, pipeline=pipeline)(*case.arguments()).block_until_ready()
+
+
+@pytest.mark.parametrize(
+    ("step", "reason"),
+    [
+        (lambda x: jnp.fft.fft(x).real, "the fft at .*test_loops.py.* is XLA's"),
+        (lambda x: jnp.tanh(x @ x), "mostly matrix products"),
+        (lambda x: x - x.T, "makes elements depend on each other; each trip has so much work"),
+    ],
+)
+def test_explain_says_why_a_loop_is_xlas(step, reason):
+    lowered = ft.jit(lambda x: lax.fori_loop(0, 9, lambda _, x: step(x), x)).lower(np.empty((4096, 4096), np.float32))
+    assert lowered.library_calls[0] == "scan"
+    assert re.search(reason, lowered.explain())
+
+
+def test_a_users_pass_still_sees_the_bodies():
+    seen = []
+    pipeline = ft.Pipeline.default().insert(ft.Pass("mine", lambda graph, _: seen.append(1) or graph), after="simplify")
+    case = CASES["scalar_recurrence"]
+    assert "a pass of your own" in ft.jit(case.fn, pipeline=pipeline).lower(*case.arguments()).explain()
+    assert len(seen) == 2
+
+
+# Callbacks
+
+
+def test_a_periodic_callback_only_interrupts_the_kernel():
+    seen = []
+
+    def fn(x):
+        def step(x, i):
+            lax.cond(i % 10 == 3, lambda: jax.debug.callback(lambda *v: seen.append(v), i, x[0]), lambda: None)
+            return x * 0.5 + i, x.copy()
+
+        return lax.scan(step, x, jnp.arange(35))
+
+    x = np.arange(40, dtype=np.float32)
+    ours, theirs = jax.block_until_ready((ft.jit(fn)(x), jax.jit(fn)(x)))
+    jax.effects_barrier()
+    jax.tree.map(np.testing.assert_array_equal, ours, theirs)
+    assert sorted((int(i), float(x)) for i, x in seen) == sorted([(i, ours[1][i, 0]) for i in (3, 13, 23, 33)] * 2)
+    assert "those between are one kernel" in ft.jit(fn).lower(x).explain()
+    assert any("loop" in kernel.name for kernel in ft.jit(fn).lower(x).kernels)
+
+
+@pytest.mark.parametrize("worker", Worker, ids=lambda each: each.value)
+@pytest.mark.parametrize("limit", [1e9, 50.0])
+def test_a_callback_that_depends_on_the_data_runs_only_if_it_is_reached(limit, worker):
+    seen = []
+
+    def halved(x):
+        seen.append(float(x.max()))
+        return x / 2
+
+    def fn(x, limit):
+        def step(_, x):
+            return lax.cond((x > limit).any(), lambda: jax.pure_callback(halved, x, x), lambda: x) + 7
+
+        return lax.fori_loop(0, 4, step, x)
+
+    x, jitted = np.arange(40, dtype=np.float32), ft.jit(fn, pipeline=run_by(worker))
+    assert workers_of(jitted.lower(x, limit)) == {worker.value}
+    ours = np.asarray(jitted(x, limit))
+    assert seen == ([53.0] if limit == 50 else [])
+    np.testing.assert_array_equal(ours, jax.jit(fn)(x, limit))

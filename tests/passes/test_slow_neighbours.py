@@ -2,7 +2,6 @@
 
 import math
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -38,14 +37,3 @@ def test_a_thread_interleaves_no_more_than_one_store_holds(count, dtype, rng):
     ((tiling,),) = (each.tilings for each in lower(interleave, *[Spec((8192, 4096), dtype)] * count).schedules)
     assert tiling.lane * count * np.dtype(dtype).itemsize <= 16
     check(interleave, *(rng.integers(-4, 5, (9, 40)).astype(dtype) for _ in range(count)), exact=True)
-
-
-@pytest.mark.parametrize("dtype", [F32, jnp.bfloat16, jnp.int32])
-def test_top_k_of_long_rows_sorts_only_candidates_and_keeps_ties_in_order(dtype, rng):
-    def fn(x):
-        return lax.top_k(x * 2, 5)
-
-    x = rng.integers(-40, 41, (3, 8201)).astype(dtype)
-    assert all(kernel.bytes_written < x.nbytes / 4 for kernel in lower(fn, x).kernels)
-    for ours, theirs in zip(ft.jit(fn, fallback="error")(x), jax.jit(fn)(x), strict=True):
-        np.testing.assert_array_equal(ours, theirs)

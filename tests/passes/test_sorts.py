@@ -70,6 +70,11 @@ def test_top_k_narrows_long_rows_to_candidates(length, count, rng):
     assert sum("sort" in each.name for each in lowered.kernels) == (0 if count == 1 else 1 if count == length else 2)
 
 
+def test_narrowing_stores_nothing_as_large_as_the_row():
+    x = jax.ShapeDtypeStruct((3, 8201), "float32")
+    assert all(each.bytes_written < x.size for each in ft.jit(lambda x: lax.top_k(x * 2, 5)).lower(x).kernels)
+
+
 def test_the_least_values_win_over_the_padding():
     exactly(lambda x: lax.top_k(x, 9), jnp.full((2, 2051), np.iinfo(np.int32).min))
 

@@ -18,6 +18,7 @@ from fusetrace.profiling.result import XlaWork
 from fusetrace.runtime import nvrtc
 from fusetrace.runtime.emulator.machine import EmulatedKernel
 from fusetrace.timing import Activity
+from tests.pipelines import WITH_XLAS_LOOPS
 
 X = np.linspace(-1, 1, 64 * 64, dtype=np.float32).reshape(64, 64)
 
@@ -65,7 +66,7 @@ def test_kernels_that_share_a_name_and_loops_and_libraries_are_told_apart(log):
         x = jax.pure_callback(library, jax.ShapeDtypeStruct((16, 64), x.dtype), jnp.sin(x))
         return jax.lax.scan(lambda x, _: (jnp.sin(x), None), x, length=3)[0]
 
-    result = ft.profile(fn, X)
+    result = ft.profile(ft.jit(fn, pipeline=WITH_XLAS_LOOPS), X)
     assert [(k.name, k.numbers, k.launches, k.us) for k in result.kernels] == [
         ("fusetrace_sin", (0,), 1, 16),
         ("fusetrace_sin", (1,), 3, 12),

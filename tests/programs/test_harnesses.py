@@ -41,7 +41,7 @@ def case_of(fn, dtype=np.float32, name="made up"):
 def test_each_case_of_a_batch_is_counted_by_who_computes_it():
     cases = [
         case_of(jnp.negative),
-        case_of(jnp.sort),
+        case_of(jnp.fft.rfft),
         case_of(lambda x: x.astype(jnp.int2), np.int32),
         case_of(lambda x: x @ x[0, :3]),
     ]

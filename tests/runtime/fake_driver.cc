@@ -145,6 +145,13 @@ int cuLaunchKernel(Function* function, unsigned gx, unsigned gy, unsigned gz, un
 
 int cuMemAlloc(void** address, size_t bytes) { MAY_FAIL; *address = std::malloc(bytes); ++allocations; return kSuccess; }
 int cuMemFree(void* address) { std::free(address); --allocations; return current() ? kSuccess : kInvalidContext; }
+// As if the process had 40 of the SMs.
+int cuLaunchCooperativeKernel(Function* function, unsigned gx, unsigned gy, unsigned gz, unsigned bx, unsigned by,
+                              unsigned bz, unsigned shared_bytes, void* stream, void** parameters) {
+  const int kTooLarge = 720;
+  return gx > 40 ? kTooLarge : cuLaunchKernel(function, gx, gy, gz, bx, by, bz, shared_bytes, stream, parameters, nullptr);
+}
+
 int cuMemcpyHtoDAsync(void* to, void* from, size_t n, void* on) { std::memcpy(to, from, n); return enqueue("upload", on); }
 int cuMemcpyDtoDAsync(void* to, void* from, size_t n, void* on) { std::memcpy(to, from, n); return enqueue("copy", on); }
 

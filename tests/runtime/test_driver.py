@@ -284,8 +284,8 @@ def let_xla_capture_only_the_launches_of_loops(has_compiler):
         assert targets(ft.jit(sin)) == ["cuda"]
         assert targets(lambda x: ft.jit(cos)(scan(ft.jit(sin))(x))) == ["cuda", "cuda_capturable"]
         assert targets(lambda x: jax.lax.while_loop(lambda x: x[0] < 3, ft.jit(cos), x)) == ["cuda_capturable"]
-        # The sort keeps the body from being folded into one kernel with its loop.
-        inside = targets(ft.jit(lambda x: cos(scan(lambda x: sin(jax.numpy.sort(x)))(x))))
+        # The transform keeps the loop from becoming one kernel.
+        inside = targets(ft.jit(lambda x: cos(scan(lambda x: sin(jax.numpy.fft.fft(x).real))(x))))
         assert set(inside) == {"cuda", "cuda_capturable"}
 
 
@@ -414,7 +414,7 @@ def run_directly_on_the_callers_gpu_and_stream():
             with failing("cuLaunchKernel", 719), pytest.raises(KernelError, match=r"kernel fusetrace_.*LAUNCH_FAILED"):
                 call_with(library, f, x, 1.0)
         with pytest.raises(SetupError, match="JAX does not see GPU 1"):
-            call_with(library, ft.jit(jax.numpy.sort), x)
+            call_with(library, ft.jit(jax.numpy.fft.fft), x)
 
 
 def keep_constants_for_as_long_as_a_graph_may_read_them():
@@ -534,6 +534,16 @@ def refuse_a_driver_that_finds_no_gpu():
 )
 def test_scenario(isolated, scenario):
     isolated(scenario)
+
+
+def launch_a_resident_grid_on_part_of_a_gpu():
+    with current(H100):
+        launch(driver.CudaKernel(dataclasses.replace(ADD_ONE, grid=(500, 1, 1), is_resident=True), [H100]))
+    assert variable(ctypes.c_long * 9, "launched")[0] == 132 // 4
+
+
+def test_a_resident_grid_shrinks_until_it_fits(isolated):
+    isolated(launch_a_resident_grid_on_part_of_a_gpu)
 
 
 def load_and_launch_while_failing(function):

@@ -12,6 +12,7 @@ import fusetrace as ft
 from fusetrace.ir.nodes import Map
 from fusetrace.ir.plan import Launch
 from fusetrace.testing import MismatchError, RandomArray, check
+from tests.pipelines import WITH_XLAS_LOOPS
 
 X = np.random.default_rng(0).standard_normal((12, 20), dtype=np.float32)
 
@@ -140,6 +141,6 @@ def test_it_names_a_loop_or_a_branch_with_a_faulty_kernel(kind):
             return -lax.fori_loop(0, count, lambda _, c: jnp.tanh(c)[::-1], x * 2)
         return -lax.cond(count > 0, jnp.tanh, jnp.sort, x * 2)
 
-    pipeline = ft.Pipeline.default().replace(ft.Pass("emit", emit_with_a_fault))
+    pipeline = WITH_XLAS_LOOPS.replace(ft.Pass("emit", emit_with_a_fault))
     with pytest.raises(MismatchError, match=rf"The {kind} at .*test_check.py.* is the first to go wrong"):
         check(fn, X, 3, pipeline=pipeline)

@@ -117,13 +117,13 @@ def test_every_node_has_the_users_line():
 
 def test_roles_of_what_jax_runs():
     def fn(x):
-        spectrum = jnp.fft.fft(lax.optimization_barrier(jnp.sort(x @ x)))
+        spectrum = jnp.fft.fft(lax.optimization_barrier(lax.approx_max_k(x @ x, 4)[0]))
         return jnp.abs(spectrum * 2j) + lax.rng_bit_generator(jnp.ones(4, np.uint32), x.shape)[1] % np.arange(
             1, 5, dtype=np.uint32
         )
 
     graph = agrees(fn, normal(4, 4), exact=False, fallbacks=["rng_bit_generator"])
-    assert calls(graph, "library") == ["sort", "fft"] and len(nodes(graph, Contract)) == 1
+    assert calls(graph, "library") == ["approx_top_k", "fft"] and len(nodes(graph, Contract)) == 1
     assert calls(graph, "free") == ["optimization_barrier"]
     assert {call.reason for call in nodes(graph, Call)} == {"", "there is no rule for rng_bit_generator"}
 
@@ -134,7 +134,7 @@ def test_equal_calls_stay_apart_and_effects_run_in_order():
     def fn(x):
         for value in (x, x, x + 1):
             jax.debug.callback(lambda v: seen.append(int(v)), value, ordered=True)
-        return jnp.sort(x[None])
+        return jnp.fft.fft(x[None] + 0j)
 
     graph = graph_of(fn, np.int32(1))
     assert [call.effectful for call in nodes(graph, Call)] == [True, True, True, False]

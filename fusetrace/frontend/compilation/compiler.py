@@ -20,7 +20,7 @@ from fusetrace.ir.plan import Plan
 from fusetrace.ir.program import Evaluate
 from fusetrace.ir.target import Target
 from fusetrace.passes.manager import run_passes
-from fusetrace.pipeline import pipeline_for_bodies
+from fusetrace.pipeline import Pipeline, as_run, pipeline_for_bodies
 from fusetrace.runtime import plans
 from fusetrace.runtime.backends import checking
 from fusetrace.tracer import import_jaxpr
@@ -102,7 +102,7 @@ def _compile_jaxpr(jaxpr: Jaxpr, options: Options, target: Target, platform: str
 def compile_graph(graph: Graph, options: Options, target: Target) -> Stages:
     """Runs the passes on the graph, and then on each body that is left in it."""
     with _without_garbage_collection():
-        stages = run_passes(options.passes, graph, target, verify=checking() or options.pipeline is not None)
+        stages = run_passes(_passes(options), graph, target, verify=checking() or options.pipeline is not None)
     last, plan = list(stages.items())[-1]
     if options.pipeline is not None:
         _require_same_signature(graph, plan.graph)
@@ -114,6 +114,10 @@ def compile_graph(graph: Graph, options: Options, target: Target) -> Stages:
     }
     body_plans = {node_id: tuple(map(plan_of, each)) for node_id, each in bodies.items()}
     return Stages({**stages, last: replace(plan, bodies=body_plans)}, bodies)
+
+
+def _passes(options: Options) -> Pipeline:
+    return replace(options, pipeline=options.pipeline and as_run(options.pipeline)).passes
 
 
 @contextlib.contextmanager

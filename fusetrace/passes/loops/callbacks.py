@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from fusetrace.ir.builder import Builder
 from fusetrace.ir.dtypes import BOOL, I32, NO_VALUE
-from fusetrace.ir.nodes import Branch, Call, Graph, Input, Loop, Node, upstream
+from fusetrace.ir.nodes import Branch, Call, Constant, Graph, Input, Iota, Loop, Node, upstream
 from fusetrace.ir.whole_kernels import Exit
 from fusetrace.passes.control_flow.carries import input_count
 from fusetrace.passes.simplify import Simplifier
@@ -102,4 +102,5 @@ def stopping_at_callbacks(loop: Loop) -> Graph | None:
 
 
 def _is_known_in_advance(node: Node) -> bool:
-    return not isinstance(node, Call) and (node.size == 1 or (isinstance(node, Input) and not node.is_carry))
+    is_fixed = isinstance(node, Constant | Iota) or (isinstance(node, Input) and not node.is_carry)
+    return is_fixed or (node.size == 1 and not isinstance(node, Call))

@@ -69,6 +69,13 @@ def fuse_loops(graph: Graph, target: Target, forced: Sequence[Worker] = ()) -> G
     return fused_with_neighbours(graph, ControlFlow, _with_neighbours, add)
 
 
+def keep_loops(graph: Graph, target: Target) -> Graph:
+    """In place of `fuse_loops`, where the pipeline has a user's pass."""
+    reason = "the pipeline has a pass of your own, which is run on each body"
+    nodes = (node.changed(reason=reason) if isinstance(node, ControlFlow) else node for node in graph.nodes)
+    return Graph(tuple(nodes), graph.outputs)
+
+
 def _with_neighbours(graph: Graph, users: Sequence[Sequence[int]], call: int, stored: Container[int]) -> Cutout:
     """Work on arrays as large as a stack stays outside, where it is not serial, unless each trip's slice is large."""
     node = graph[call]

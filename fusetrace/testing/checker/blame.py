@@ -1,6 +1,7 @@
 """Find the first pass or kernel that makes a function's results wrong."""
 
 import bisect
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -121,5 +122,6 @@ _evaluate_array = jax.jit(evaluate, static_argnums=0, compiler_options=WITHOUT_Y
 
 
 def _on_cpu(value: Any) -> jax.Array:
-    with jax.enable_x64(True):
+    """A kernel's result may have 64-bit elements whatever the user's setting."""
+    with jax.enable_x64(True) if isinstance(value, jax.Array) else contextlib.nullcontext():
         return jax.numpy.asarray(np.asarray(value))

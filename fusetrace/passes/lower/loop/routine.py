@@ -1,13 +1,15 @@
 """Follows a kernel's regions phase by phase. Small carries are the loop's own, and the others stay in memory."""
 
 import functools
+import math
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import replace
 from typing import NamedTuple
 
 from fusetrace.ir.dtypes import BOOL, I32, U32
 from fusetrace.ir.index import ZERO, Guard, Index, Var, of, unflatten
-from fusetrace.ir.kernel.ops import ExitOp, LoadOp, walk
+from fusetrace.ir.kernel.ops import ExitOp, KernelOp, LoadOp, RegionOp, StoreOp, TileLoopOp, walk
 from fusetrace.ir.kernel.routine import Grid, Routine
 from fusetrace.ir.kernel.values import Digit, Layout, Level, Space, Value
 from fusetrace.ir.nodes import Graph, Loop, Node, Reduce, Scatter, Uninitialised
@@ -99,6 +101,8 @@ class _Lowering:
         loaded = {op.operands[0] for op in walk(body) if isinstance(op, LoadOp)}
         inputs = tuple((at, home.array) for at, home in enumerate(self._inputs) if home.array in loaded)
         outputs = (*(home.array for home in memory.outputs), *memory.scratch, *zeroed)
+        given = [*(array for _, array in inputs), *(home.array for home in memory.outputs)]
+        moved = _bytes_moved(body, team.blocks * team.threads)
         routine = Routine(
             grid=replace(self._grid, barrier=barrier),
             inputs=inputs,
@@ -107,8 +111,8 @@ class _Lowering:
             body=body,
             summary=(team.describe(self._plan.batch.members),),
             registers=_ASSUMED_REGISTERS,
-            bytes_read=sum(array.nbytes for _, array in inputs),
-            bytes_written=sum(home.array.nbytes for home in memory.outputs),
+            bytes_read=sum(min(array.nbytes, moved[LoadOp, array]) for array in given),
+            bytes_written=sum(min(array.nbytes, moved[StoreOp, array]) for array in given),
             kind="loop",
         )
         extras = (*map(type_of, memory.scratch), *(Node(shape=(), dtype=each.dtype) for each in zeroed))
@@ -272,3 +276,21 @@ class _Lowering:
 def _handed_on(values: Sequence[int], names: Sequence[int | None], homes: Mapping[int, InMemory]) -> list[Store]:
     pairs = zip(values, names, strict=True)
     return [Store(value, name, homes[name]) for value, name in pairs if name is not None and name in homes]
+
+
+def _bytes_moved(body: Sequence[KernelOp], threads: int) -> Counter[tuple[type, Value]]:
+    """Roughly, for each kind of access and each array. A `while` counts as one trip."""
+    moved: Counter[tuple[type, Value]] = Counter()
+    for op in body:
+        if isinstance(op, LoadOp | StoreOp):
+            share = min((_share_that_holds(each) for each in op.guards), default=1)
+            moved[type(op), op.operands[0]] += math.ceil(threads * share) * op.operands[0].dtype.bits // 8
+        elif isinstance(op, RegionOp):
+            trips = 1 if isinstance(op, TileLoopOp) else op.digit.var.extent
+            moved.update({key: trips * count for key, count in _bytes_moved(op.body, threads).items()})
+    return moved
+
+
+def _share_that_holds(guard: Guard) -> float:
+    low, stop = guard.index.low, guard.index.high + 1
+    return (min(guard.stop, stop) - max(guard.start, low)) / (stop - low)
