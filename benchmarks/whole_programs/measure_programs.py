@@ -1,8 +1,10 @@
 """Whole programs and contractions, each in its own process. Several compile at once, and each is timed alone."""
 
 import contextlib
+import math
 import multiprocessing
 import os
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ProcessPoolExecutor, wait
 from concurrent.futures.process import BrokenProcessPool
@@ -18,6 +20,9 @@ JOBS = 9
 TIMING_PATIENCE = 90
 """Seconds after which a program that is being timed counts as hung."""
 
+SECONDS_TO_TIME = 4
+"""About what each compiled program still needs."""
+
 _SLOW_TO_COMPILE = """gpt2 gpt2_cudnn_attention resnet50 unet_diffusion llama_train vit_train mamba_block decode_batch32
     convnext_stage""".split()  # noqa: SIM905
 NAMES = tuple(dict.fromkeys([*_SLOW_TO_COMPILE, *WALL_SPEEDUPS, *MATMUL_TIMES, *ATTENTION_TIMES]))
@@ -32,20 +37,25 @@ def measure(
     reporter: Reporter,
     stages: tuple[Stage, Stage] = (compile_program, time_program),
 ) -> None:
-    crowded_out = []
+    crowded_out, deadline = [], time.monotonic() + settings.deadline
     for start in range(0, len(names), settings.jobs):
         batch = names[start : start + settings.jobs]
-        for row in _measure_together(batch, settings, reporter, stages, describe=start == 0):
+        for row in _measure_together(batch, settings, reporter, stages, deadline, describe=start == 0):
             reporter.row(row)
             if len(batch) > 1 and "RESOURCE_EXHAUSTED" in row.get("error", ""):
                 crowded_out.append(row["name"])
     for name in crowded_out:  # The others of its batch may have held the memory that it needed.
-        for row in _measure_together([name], settings, reporter, stages, describe=False):
+        for row in _measure_together([name], settings, reporter, stages, deadline, describe=False):
             reporter.row(row)
 
 
 def _measure_together(
-    names: Sequence[str], settings: Settings, reporter: Reporter, stages: tuple[Stage, Stage], describe: bool
+    names: Sequence[str],
+    settings: Settings,
+    reporter: Reporter,
+    stages: tuple[Stage, Stage],
+    deadline: float,
+    describe: bool,
 ) -> Iterator[Row]:
     """No program is timed until all have compiled, since XLA's autotuner uses the GPU."""
     compile_stage, time_stage = stages
@@ -57,7 +67,7 @@ def _measure_together(
             reporter.machine(describe_machine(settings))
         reporter.progress(f"compiling {', '.join(names)}")
         compiled = []
-        for name, outcome in _as_they_finish(jobs, patience):
+        for name, outcome in _as_they_finish(jobs, patience, deadline):
             if outcome.error:
                 workers[name].close()
                 yield {"name": name, "error": f"while compiling: {outcome.error}"}
@@ -72,14 +82,21 @@ def _measure_together(
             yield {"name": name} | ({"error": f"while running: {outcome.error}"} if outcome.error else outcome.value)
 
 
-def _as_they_finish(jobs: Mapping[str, Future], patience: float) -> Iterator[tuple[str, Outcome]]:
-    """If none finishes for `patience` seconds, the rest count as hung."""
+def _as_they_finish(
+    jobs: Mapping[str, Future], patience: float, deadline: float = math.inf
+) -> Iterator[tuple[str, Outcome]]:
+    """If none finishes for `patience` seconds, the rest count as hung. They also yield to the deadline."""
     pending = {job: name for name, job in jobs.items()}
-    while pending and (done := wait(pending, patience, FIRST_COMPLETED).done):
+    while pending:
+        finished = len(jobs) - len(pending)
+        spare = deadline - time.monotonic() - SECONDS_TO_TIME * (finished + 1) if finished else math.inf
+        done = wait(pending, min(patience, spare), FIRST_COMPLETED).done
+        if not done:
+            problem = "the process hung" if patience < spare else "the deadline left no time for it"
+            yield from ((name, Outcome(None, patience, problem)) for name in pending.values())
+            return
         for job in done:
             yield pending.pop(job), attempt(job.result)
-    for name in pending.values():
-        yield name, Outcome(None, patience, "the process hung")
 
 
 class _Worker:

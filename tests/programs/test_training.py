@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from jax.extend.core import jaxpr_as_fun
 
 import fusetrace as ft
 from benchmarks.whole_programs.models import GPT
@@ -37,12 +38,19 @@ def losses(run):
     return np.array(values)
 
 
+def one_op_at_a_time(fn, *args):
+    """Traced only once, since tracing the gradient would take most of each step."""
+    jaxpr, results = jax.make_jaxpr(fn, return_shape=True)(*args)
+    return lambda *args: jax.tree.unflatten(jax.tree.structure(results), jaxpr_as_fun(jaxpr)(*jax.tree.leaves(args)))
+
+
 @pytest.mark.gpu
 def test_the_loss_follows_jits_as_closely_as_op_by_op_jax_does():
     params = jax.eval_shape(MODEL.init, jax.random.key(0), batches()[0, :, :-1])
-    kernels = ft.jit(step).lower(params, jax.eval_shape(OPTIMISER.init, params), batches()[0]).kernels
+    args = params, jax.eval_shape(OPTIMISER.init, params), batches()[0]
+    kernels = ft.jit(step).lower(*args).kernels
     assert sum(kernel.name.startswith("fusetrace_chain") for kernel in kernels) >= 6
 
-    ours, jitted, op_by_op = losses(ft.jit(step)), losses(jax.jit(step)), losses(step)
+    ours, jitted, op_by_op = losses(ft.jit(step)), losses(jax.jit(step)), losses(one_op_at_a_time(step, *args))
     assert ours[-20:].mean() < 0.1 * ours[0]
     assert np.abs(ours - jitted).mean() <= 2 * np.abs(op_by_op - jitted).mean()
