@@ -11,6 +11,7 @@ from fusetrace.version import __version__
 if TYPE_CHECKING:
     from fusetrace.frontend.jit import Jitted, jit
     from fusetrace.frontend.stages.lowered import Lowered
+    from fusetrace.frontend.switch import disable, enable
     from fusetrace.ir.schedule import Schedule, Tiling
     from fusetrace.passes.manager import Pass
     from fusetrace.pipeline import Pipeline
@@ -36,6 +37,8 @@ __all__ = [
     "UnsupportedError",
     "XlaWork",
     "__version__",
+    "disable",
+    "enable",
     "jit",
     "profile",
 ]

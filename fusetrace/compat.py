@@ -12,7 +12,7 @@ from typing import Any
 
 import jax
 from jax._src import checkify, config, core, dispatch, source_info_util, util
-from jax._src.interpreters import ad, batching, mlir, remat
+from jax._src.interpreters import ad, batching, mlir, pxla, remat
 from jax._src.interpreters import partial_eval as pe
 from jax._src.lax import special
 from jax._src.random import core as random_core
@@ -28,6 +28,8 @@ JAX_VERSION: tuple[int, ...] = tuple(jax.__version_info__[:2])
 
 jax_jit = jax.jit
 """JAX's own, even if a program later puts `fusetrace.jit` in its place."""
+
+_JITTED = type(jax.numpy.sin)
 
 ArrayImpl: type = jax._src.array.ArrayImpl
 """The class of concrete JAX arrays. Comparing types with it is much quicker than `isinstance(x, jax.Array)`."""
@@ -145,6 +147,29 @@ def static_arguments(jitted: Any) -> tuple[tuple[int, ...], tuple[str, ...]]:
 def function_name(fn: Callable[..., Any]) -> str:
     """The name that `jax.jit` gives to a callable."""
     return util.fun_name(fn)
+
+
+def is_jitted(fn: object) -> bool:
+    """Whether `jax.jit` made it."""
+    return isinstance(fn, _JITTED)
+
+
+def origin_of(jaxpr: Jaxpr) -> tuple[str, str]:
+    """The name of the function that a closed jaxpr was traced from, and its file, which may be empty."""
+    about = (jaxpr.jaxpr if JAX_VERSION < (0, 11) else jaxpr).debug_info
+    return about.func_name, about.func_filename or ""
+
+
+def rewrite_before_lowering(rewrite: Callable[[Jaxpr], Jaxpr]) -> None:
+    """Have JAX lower `rewrite(jaxpr)` for each outermost `jax.jit` that is to run in this process."""
+    lower = pxla.lower_sharding_computation
+
+    @functools.wraps(lower)
+    def rewriting(jaxpr: Jaxpr, *args: Any, **kwargs: Any) -> Any:
+        is_for_elsewhere = kwargs["lowering_platforms"] or kwargs["lowering_parameters"].for_export
+        return lower(jaxpr if is_for_elsewhere else rewrite(jaxpr), *args, **kwargs)
+
+    pxla.lower_sharding_computation = rewriting
 
 
 def is_eager() -> bool:

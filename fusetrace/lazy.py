@@ -5,6 +5,8 @@ from typing import Any
 
 _NEED_JAX = {
     "jit": "fusetrace.frontend.jit",
+    "enable": "fusetrace.frontend.switch",
+    "disable": "fusetrace.frontend.switch",
     "Jitted": "fusetrace.frontend.jit",
     "Lowered": "fusetrace.frontend.stages.lowered",
     "Pass": "fusetrace.passes.manager",

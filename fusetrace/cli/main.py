@@ -4,15 +4,15 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from fusetrace.cli import cache, demo, doctor, fuzz
+from fusetrace.cli import cache, demo, doctor, fuzz, run
 from fusetrace.errors import FusetraceError
 
-COMMANDS = {"demo": demo, "doctor": doctor, "cache": cache, "fuzz": fuzz}
+COMMANDS = {"run": run, "demo": demo, "doctor": doctor, "cache": cache, "fuzz": fuzz}
 
 
-def main(argv: Sequence[str]) -> int:
+def main(argv: Sequence[str] | None = None) -> int:
     """Returns the exit status."""
-    parser = argparse.ArgumentParser(prog="python -m fusetrace", description="A GPU fusion compiler for JAX.")
+    parser = argparse.ArgumentParser(prog="fusetrace", description="A GPU fusion compiler for JAX.")
     commands = parser.add_subparsers(dest="command", required=True)
     for name, module in COMMANDS.items():
         module.add_arguments(commands.add_parser(name, help=module.__doc__, description=module.__doc__))

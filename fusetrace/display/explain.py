@@ -2,10 +2,11 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from textwrap import indent
 from typing import Any
 
+from fusetrace.display.estimates import bytes_read_again
 from fusetrace.display.widths import why_narrow
 from fusetrace.ir.addressed import Addressed, AddressedChain, AddressedMatmul
 from fusetrace.ir.analyses import VECTOR_BITS, ByteRange, byte_range, joint_footprint
@@ -25,29 +26,23 @@ from fusetrace.ir.nodes import (
 )
 from fusetrace.ir.plan import Launch, Plan
 from fusetrace.ir.program import Bundle, Evaluate, Program, Segment, in_launch_order
-from fusetrace.ir.schedule import Scheduled, folded_by
-from fusetrace.ir.section import Buffer, DotValue, Load, ReduceValue, Store
+from fusetrace.ir.section import Buffer, DotValue, Store
 from fusetrace.ir.whole_kernels import WholeKernel
 from fusetrace.ir.words import counted, listed, size
-from fusetrace.passes.schedule.keep import row_values
 
 
-def explain(stages: Mapping[str, Any], input_names: Sequence[str] = ()) -> str:
-    """The bytes moved, what XLA runs, and each kernel with its lines, its arrays and why it ends where it does."""
-    return "\n".join(_Explainer(stages, input_names).lines())
+def explain(
+    stages: Mapping[str, Any], input_names: Sequence[str], numbers: Sequence[int], only: Container[int] | None = None
+) -> str:
+    """The bytes moved, what XLA runs, and each kernel with its lines, its arrays and why it ends where it does.
+
+    `numbers` are its kernels' places in the whole function, and `only` picks some of them.
+    """
+    return "\n".join(_Explainer(stages, input_names, numbers).lines(only))
 
 
 def _at(source: Source | None) -> str:
     return f" at {source}" + f" in {source.scope}" * bool(source.scope) if source else ""
-
-
-def _reads_rows_again(scheduled: Scheduled) -> bool:
-    section, schedule, broadcast = scheduled.section, scheduled.schedule, scheduled.broadcast
-    rows, depths = row_values(broadcast), broadcast.section.fold_depths()
-    later = section.upstream([each for each in rows if depths[each]], lambda each: each not in rows)
-    looping = (fold for value_id, fold in section.of_kind(ReduceValue) if value_id not in section.terminal_reductions)
-    has_passes = any(schedule.tilings[number].step > 1 for fold in looping for number in folded_by(schedule, fold))
-    return has_passes and not schedule.keep_in_shared and any(isinstance(section.values[each], Load) for each in later)
 
 
 def _widths(addressed: Addressed | AddressedMatmul | AddressedChain) -> dict[int, int]:
@@ -76,7 +71,8 @@ def _about_a_chain(chain: Chain) -> Iterator[str]:
 
 
 class _Explainer:
-    def __init__(self, stages: Mapping[str, Any], input_names: Sequence[str]) -> None:
+    def __init__(self, stages: Mapping[str, Any], input_names: Sequence[str], numbers: Sequence[int]) -> None:
+        self.numbers = numbers
         self.program: Program[Addressed] = stages["index"]
         self.plan: Plan = stages["emit"]
         self.graph, self.users, self.input_names = self.plan.graph, self.plan.graph.users(), input_names
@@ -93,17 +89,23 @@ class _Explainer:
         for number, segment in enumerate(stages["schedule"].segments()):
             self.schedule_numbers.setdefault((segment.inputs, segment.outputs), number)
 
-    def lines(self) -> Iterator[str]:
-        yield self._summary()
-        yield from (line for number in range(len(self.launches)) for line in self._copies(number))
-        yield from (f"The product{_at(source)} is not chained with the next: {why}" for source, why in self.unchained)
+    def lines(self, only: Container[int] | None) -> Iterator[str]:
+        def is_wanted(number: int) -> bool:
+            return only is None or self.numbers[number] in only
+
+        if only is None:
+            yield self._summary()
+            yield from (line for number in range(len(self.launches)) for line in self._copies(number))
+            yield from (f"The product{_at(at)} is not chained with the next: {why}" for at, why in self.unchained)
         numbers = iter(range(len(self.launches)))
         for step in self.program.steps:
             if isinstance(step, Bundle):
-                yield from self._kernel(next(numbers), step)
+                if is_wanted(number := next(numbers)):
+                    yield from self._kernel(number, step)
             elif isinstance(node := self.graph[step.node], WholeKernel):
-                yield from self._whole_kernel(next(numbers), node)
-            else:
+                if is_wanted(number := next(numbers)):
+                    yield from self._whole_kernel(number, node)
+            elif only is None:
                 yield from self._evaluation(step)
 
     def _summary(self) -> str:
@@ -115,6 +117,7 @@ class _Explainer:
         if not (least := self._least_bytes()):
             return text
         moved = sum(launch.kernel.bytes_read + launch.kernel.bytes_written for launch in self.launches)
+        moved += sum(bytes_read_again(segment.work) for segment in self.program.segments())
         return (
             f"{text} The kernels move {size(moved)}, which is {moved / least:.2f} times the minimum "
             "(each array that they share with you or with XLA, once)."
@@ -145,7 +148,7 @@ class _Explainer:
         launch = self.launches[number]
         for node_id in (launch.inputs[position] for position, _ in launch.aliases):
             node, name = self.graph[node_id], self._name(node_id, False)
-            copy = f"Kernel {number} updates {name} in place, so XLA first copies its {size(node.nbytes)}"
+            copy = f"Kernel {self.numbers[number]} updates {name} in place, so XLA first copies its {size(node.nbytes)}"
             if node_id in self.graph.outputs or self.readers[node_id][-1] > number:
                 yield f"{copy}, since the old values are needed too."
             elif isinstance(node, Input) and not node.is_carry:
@@ -161,12 +164,12 @@ class _Explainer:
         elif step.delegated and not any(each in self.chained for each in node.operands):
             yield f"XLA folds {', '.join(step.delegated)}{_at(node.source)} into a library call"
 
-    def _heading(self, number: int) -> str:
+    def _heading(self, number: int, read_again: int = 0) -> str:
         kernel = self.launches[number].kernel
         launch = f"{counted(kernel.grid[0], 'block')} of {counted(kernel.block[0], 'thread')}"
         return (
-            f"kernel {number}: {kernel.name}, {launch}; "
-            f"reads {size(kernel.bytes_read)}, writes {size(kernel.bytes_written)}"
+            f"kernel {self.numbers[number]}: {kernel.name}, {launch}; "
+            f"reads {size(kernel.bytes_read + read_again)}, writes {size(kernel.bytes_written)}"
         )
 
     def _whole_kernel(self, number: int, node: WholeKernel) -> Iterator[str]:
@@ -176,7 +179,7 @@ class _Explainer:
         yield f"  runs the {node.primitive}{_at(node.source)}: {node.reason}"
 
     def _kernel(self, number: int, bundle: Bundle[Addressed]) -> Iterator[str]:
-        yield self._heading(number)
+        yield self._heading(number, sum(bytes_read_again(segment.work) for segment in bundle.segments))
         made_in = (scopes_of(self.graph.nodes, segment.outputs, segment.inputs) for segment in bundle.segments)
         if scopes := dict.fromkeys(scope for each in made_in for scope in each):
             yield f"  in {', '.join(scopes)}"
@@ -200,8 +203,8 @@ class _Explainer:
             elif isinstance(node, Chain):
                 yield from _about_a_chain(node)
         yield from self._accesses(segment)
-        if not isinstance(segment.work, AddressedChain) and _reads_rows_again(segment.work.scheduled):
-            yield "reads its rows again after a reduction, as they do not stay on chip; the bytes above count them once"
+        if again := bytes_read_again(segment.work):
+            yield f"reads its rows again ({size(again)} of the above), as they do not stay on chip during a reduction"
         yield f"schedule {self.schedule_numbers[segment.inputs, segment.outputs]}:"
         yield indent(str(segment.work.scheduled), "  ")
         yield from (f"ends because: {reason}" for reason in dict.fromkeys(self._endings(segment)))
@@ -233,9 +236,8 @@ class _Explainer:
     def _name(self, node_id: int, is_written: bool) -> str:
         node = self.graph[node_id]
         if node_id in self.makers and not is_written:
-            return (
-                f"the {'partial results' if isinstance(node, Partial) else 'value'} from kernel {self.makers[node_id]}"
-            )
+            what = "partial results" if isinstance(node, Partial) else "value"
+            return f"the {what} from kernel {self.numbers[self.makers[node_id]]}"
         if is_written and node_id in self.graph.outputs:
             return f"result {self.graph.outputs.index(node_id)}"
         if isinstance(node, Input):
@@ -254,6 +256,6 @@ class _Explainer:
             for node in (self.graph[user] for each in (output, *views) for user in self.users[each]):
                 if isinstance(node, Call):
                     yield f"{node.primitive}{_at(node.source)} needs its result in memory"
-        readers = sorted({number for output in segment.outputs for number in self.readers[output]})
+        readers = sorted({self.numbers[number] for output in segment.outputs for number in self.readers[output]})
         if readers:
             yield f"its result is read by kernel {listed(readers)}"

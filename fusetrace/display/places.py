@@ -15,6 +15,14 @@ def place(file: str, line: int | str) -> str:
     return f"{'cell' if _NOTEBOOK_CELL.fullmatch(name) else name}:{line}"
 
 
+def place_and_module(source: Source | None) -> str:
+    """With the named scope around it, or else the classes that were being called."""
+    if source is None:
+        return "an unknown line"
+    within = source.scope or source.module
+    return place(source.file, source.line) + f" in {'…' * (len(within) > 60)}{within[-60:]}" * bool(within)
+
+
 def cited(source: Source | None) -> Html:
     """The user's line, with its place."""
     if source is None:

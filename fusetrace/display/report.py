@@ -113,15 +113,16 @@ def summary(compilation: Compilation) -> Html:
     )
 
 
-def write_report(path: str | os.PathLike[str], compilation: Compilation, explanation: str) -> Path:
+def write_report(path: str | os.PathLike[str], compilation: Compilation, in_brief: str, explanation: str) -> Path:
     parts = [
         tag("h1", compilation.name),
         note(f"Compiled by fusetrace for {compilation.target.arch}. A line that starts with a triangle opens."),
+        preformatted(in_brief),
         _Chapter(compilation.stages, "launch").written(),
     ]
     for number, (title, stages) in enumerate(compilation.bodies):
         parts += [tag("h1", title.removesuffix(":")), _Chapter(stages, f"body{number}-launch").written()]
-    parts += [tag("h2", "In words"), folded(tag("code", "explain()"), preformatted(explanation))]
+    parts += [tag("h2", "In words"), folded(tag("code", "explain(details=True)"), preformatted(explanation))]
     return write_page(path, f"{compilation.name}: fusetrace report", parts)
 
 

@@ -19,6 +19,7 @@ from fusetrace.frontend.arguments import Arguments, StaticArguments
 from fusetrace.frontend.compilation.to_xla import register_lowering
 from fusetrace.frontend.interop.devices import device_at
 from fusetrace.frontend.interop.foreign import NOT_FOREIGN, ForeignCalls
+from fusetrace.frontend.interop.libraries import unseen_by_torch_compile
 from fusetrace.frontend.interop.spans import describe
 from fusetrace.frontend.options import Backend, Fallback, Options, as_target, as_tuning_file
 from fusetrace.frontend.primitives import strided
@@ -139,16 +140,22 @@ class Jitted:
         self._may_move = options.backend == "emulator"
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if not (self._may_move or kwargs):  # A warm call's cost is all here, so the usual arguments go straight on.
+            for argument in args:
+                if type(argument) not in _PLAIN_TYPES:
+                    break
+            else:
+                try:
+                    return self._jit(*args)
+                except jax.errors.JaxRuntimeError as error:
+                    self._raise_a_clearer_error(error, args, kwargs)
+                    raise
+        return unseen_by_torch_compile(self._call, args, kwargs)
+
+    def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         try:
-            if not self._may_move:  # A warm call's cost is all here, so the usual arguments go straight on.
-                for argument in args:
-                    if type(argument) not in _PLAIN_TYPES:
-                        break
-                else:
-                    if not kwargs:
-                        return self._jit(*args)
-                if _has_only_plain_leaves((args, kwargs)):
-                    return self._jit(*args, **kwargs)
+            if not self._may_move and _has_only_plain_leaves((args, kwargs)):
+                return self._jit(*args, **kwargs)
             if (results := self._foreign(args, kwargs)) is not NOT_FOREIGN:
                 return results
             if self._may_move and jax.default_backend() != "cpu":
@@ -163,11 +170,15 @@ class Jitted:
             with left_to_xla(left_to_xla.value or compat.in_pallas_kernel()), deeper_stack:
                 return self._jit(*args, **kwargs)
         except jax.errors.JaxRuntimeError as error:
-            raise_original(error)
-            if "RESOURCE_EXHAUSTED" in str(error) and (kernels := self._lower(args, kwargs).kernels):
-                names = ", ".join(dict.fromkeys(kernel.name for kernel in kernels))
-                raise type(error)(f"{error}\nThe memory was for {self!r}, whose kernels are {names}.") from None
+            self._raise_a_clearer_error(error, args, kwargs)
             raise
+
+    def _raise_a_clearer_error(self, error: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """Returns if there is none."""
+        raise_original(error)
+        if "RESOURCE_EXHAUSTED" in str(error) and (kernels := self._lower(args, kwargs).kernels):
+            names = ", ".join(dict.fromkeys(kernel.name for kernel in kernels))
+            raise type(error)(f"{error}\nThe memory was for {self!r}, whose kernels are {names}.") from None
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)

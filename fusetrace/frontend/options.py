@@ -30,6 +30,8 @@ class Options:
     tuning_file: Path | None = None
     """Where autotuning keeps its winners. None turns it off."""
     matmul: Matmul = "auto"
+    spares_host: bool = False
+    """Where there is a GPU, a computation on the CPU is XLA's, and not the emulator's."""
 
     def __post_init__(self) -> None:
         for name, kind in (("backend", Backend), ("fallback", Fallback), ("matmul", Matmul)):

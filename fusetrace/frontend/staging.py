@@ -10,6 +10,7 @@ import jax
 
 from fusetrace import compat
 from fusetrace.frontend.arguments import StaticArguments
+from fusetrace.frontend.nnx import call_and_watch_modules
 from fusetrace.frontend.options import Options
 from fusetrace.frontend.primitives import strided
 from fusetrace.frontend.primitives.call import left_to_xla, stage
@@ -69,7 +70,7 @@ class _Staged:
         def traced(*dynamic_args: Any, **dynamic_kwargs: Any) -> Any:
             unpacked = static.map_others(strided.unpack, dynamic_args, dynamic_kwargs)
             all_args, all_kwargs = static.restored(unpacked, (args, kwargs))
-            return fn(*all_args, **all_kwargs)
+            return call_and_watch_modules(fn, all_args, all_kwargs, static.blanked(*unpacked))
 
         # JAX calls us without making a jaxpr when it looks for the operation that made a NaN.
         if jax.config.values["jax_disable_jit"] or left_to_xla.value or not compat.is_making_jaxpr():

@@ -30,6 +30,8 @@ class Source:
     text: str
     scope: str = field(default="", compare=False)
     """The `jax.named_scope`s around it, as "outer/inner". Layers that differ only in this still share their code."""
+    module: str = field(default="", compare=False)
+    """The classes whose `__call__` was running, from the user's inwards, as "Block/Linear"."""
 
     def __str__(self) -> str:
         return f"{self.file}:{self.line}"

@@ -20,6 +20,8 @@ class WholeKernel(Call):
     """The types of its further results, which are memory for its own use."""
     aliases: tuple[tuple[int, int], ...] = ()
     """(result, operand): that result starts as that operand."""
+    microseconds: float = field(default=0.0, compare=False)
+    """The cost model's estimate."""
 
     @property
     def result_types(self) -> tuple[Node, ...]:

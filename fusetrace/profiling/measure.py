@@ -2,6 +2,7 @@
 
 import functools
 import types
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -10,10 +11,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from fusetrace.display.estimates import Item
+from fusetrace.display.places import place_and_module
 from fusetrace.errors import SetupError
 from fusetrace.frontend.interop.libraries import library_of
 from fusetrace.frontend.jit import Jitted, jit
 from fusetrace.frontend.stages.lowered import Lowered
+from fusetrace.frontend.switch import enabled
 from fusetrace.ir.plan import Kernel
 from fusetrace.ir.target import Target
 from fusetrace.profiling.kernels import LABEL, occupancy, resources_of, unlabelled
@@ -50,7 +54,7 @@ def profile(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Profile:
     try:
         device = _gpu_for(leaves, options.backend)
         target, device_name = target_for(backend_on([device])), device.device_kind
-        with jax.default_device(device):
+        with jax.default_device(device), enabled(None):
             ran, baseline = _activities(ours, args, kwargs)
     except (_Untimed, TimingError) as reason:
         notes.append(f"Nothing was timed: {str(reason).rstrip('.')}.")
@@ -74,6 +78,7 @@ def profile(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Profile:
         jax_jit_us=_total(baseline),
         floor_us=sum(map(_bytes, (*leaves, *results))) / target.bytes_per_us,
         notes=tuple(notes),
+        by_kind=_by_kind(lowered, ran or ()),
     )
 
 
@@ -128,6 +133,7 @@ def _kernel_profiles(
     for number, kernel in enumerate(lowered.kernels):
         numbers.setdefault(kernel.name, []).append(number)
     kernels = [lowered.kernels[first] for first, *_ in numbers.values()]
+    items = _kernel_items(lowered)
     resources: Sequence[Resources | None] = [None] * len(kernels)
     try:
         resources = resources_of(kernels, target)
@@ -136,7 +142,8 @@ def _kernel_profiles(
 
     def describe(kernel: Kernel, used: Resources | None) -> KernelProfile:
         own = None if ran is None else [activity for activity in ran if activity.name == kernel.name]
-        launches, moved = len(numbers[kernel.name] if own is None else own), kernel.bytes_read + kernel.bytes_written
+        launches, item = len(numbers[kernel.name] if own is None else own), items[numbers[kernel.name][0]]
+        moved = kernel.bytes_read + kernel.bytes_written + item.bytes_read_again
         return KernelProfile(
             name=unlabelled(kernel.name),
             numbers=tuple(numbers[kernel.name]),
@@ -147,9 +154,22 @@ def _kernel_profiles(
             registers=used.registers if used else None,
             spill_bytes=used.spill_store_bytes if used else None,
             occupancy=occupancy(kernel, used.registers, target) if used else None,
+            place=place_and_module(item.source),
         )
 
     return tuple(map(describe, kernels, resources))
+
+
+def _kernel_items(lowered: Lowered) -> list[Item]:
+    return [item for item in lowered._items if item.number is not None]
+
+
+def _by_kind(lowered: Lowered, ran: Sequence[Activity]) -> tuple[tuple[str, float], ...]:
+    kinds = {kernel.name: item.kind for kernel, item in zip(lowered.kernels, _kernel_items(lowered), strict=True)}
+    times: dict[str, float] = defaultdict(float)
+    for activity in ran:
+        times[kinds.get(activity.name, "sharded parts" if activity.is_ours else "XLA's")] += activity.us
+    return tuple(sorted(times.items(), key=lambda pair: -pair[1]))
 
 
 def _total(activities: Sequence[Activity] | None) -> float | None:

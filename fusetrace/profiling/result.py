@@ -20,7 +20,7 @@ class KernelProfile:
     launches: int
     """As counted on the GPU. Without times, a loop's body counts once."""
     bytes_per_launch: int
-    """Its footprint in global memory."""
+    """Its footprint in global memory, and the rows that it reads again."""
     floor_us: float
     """The time that a large copy takes to move the bytes of all its launches."""
     us: float | None
@@ -30,6 +30,8 @@ class KernelProfile:
     spill_bytes: int | None
     occupancy: float | None
     """The share of an SM's warps that its registers and shared memory leave room for."""
+    place: str = ""
+    """The user's line that stands for its work, with the module or the named scope around it."""
 
     @property
     def gigabytes_per_second(self) -> float | None:
@@ -72,6 +74,8 @@ class Profile:
     """The time that a large copy takes to move the arguments and the results."""
     notes: tuple[str, ...]
     """What is missing, and why."""
+    by_kind: tuple[tuple[str, float], ...] = ()
+    """The time of each kind of our kernels, and of XLA's work. The slowest comes first."""
 
     @property
     def speedup(self) -> float | None:
@@ -100,11 +104,13 @@ class Profile:
     def _tables(self) -> list[list[Sequence[str]]]:
         """Each starts with its headings."""
         headings = ("fusetrace's kernels", "Launches", "Moves", "Floor µs", "µs", "GB/s", "Of floor", "Registers",
-                    "Spills", "Occupancy")  # fmt: skip
+                    "Spills", "Occupancy", "At")  # fmt: skip
         kernels = list(self.kernels)
         if len(kernels) > _MOST_ROWS:
             kernels.sort(key=lambda kernel: -(kernel.us or kernel.floor_us))
-        tables = [
+        kinds = [(kind, f"{us:.1f}", f"{us / (self.us or 1):.0%}") for kind, us in self.by_kind]
+        tables: list[list[Sequence[str]]] = [
+            [("Kind of work", "µs", "Share"), *(kinds if len(kinds) > 1 else ())],
             [headings, *map(_kernel_row, kernels)],
             [("Run by XLA, not by fusetrace", "Launches", "µs"), *map(_xla_row, self.xla_work)],
             [("Under jax.jit", "Launches", "µs"), *map(_xla_row, self.jax_jit_work)],
@@ -146,6 +152,7 @@ def _kernel_row(kernel: KernelProfile) -> Sequence[str]:
         _figure(kernel.registers, "d"),
         "-" if kernel.spill_bytes is None else words.size(kernel.spill_bytes),
         _figure(kernel.occupancy, ".0%"),
+        markup.printable(kernel.place),
     )
 
 

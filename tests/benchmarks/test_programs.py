@@ -65,6 +65,8 @@ def test_limits(changes, misses):
 def compile_badly(name, settings):
     if name == "crashes":
         os._exit(3)
+    if name == "slow to compile":
+        time.sleep(600)
 
 
 def time_badly(name, settings):
@@ -83,6 +85,18 @@ def test_a_crash_or_a_hang_loses_only_its_own_program(monkeypatch):
     assert rows["crashes"]["error"].startswith("while compiling: BrokenProcessPool")
     assert rows["hangs"]["error"] == "while running: the process hung"
     assert rows["fine"] == {"name": "fine", "timed": True}
+
+
+@pytest.mark.slow
+def test_a_program_that_is_slow_to_compile_does_not_use_up_the_others_time():
+    messages, settings = [], Settings(jobs=2, timer="wall", deadline=10)
+    measure_programs.measure(
+        ["slow to compile", "fine"], settings, Reporter(messages.append), (compile_badly, time_badly)
+    )
+    assert [row for kind, row in messages if kind == "row"] == [
+        {"name": "slow to compile", "error": "while compiling: the deadline left no time for it"},
+        {"name": "fine", "timed": True},
+    ]
 
 
 @pytest.mark.slow

@@ -65,3 +65,14 @@ def test_a_file_that_is_not_a_record_of_this_version_is_refused(text, tmp_path):
 def test_fuzz_refuses_bad_options(words):
     fuzz = fusetrace("fuzz", *words)
     assert fuzz.returncode == 2 and f"{words[1]!r} is not" in fuzz.stderr
+
+
+def test_run_compiles_an_unchanged_script_and_gives_an_account(tmp_path):
+    (tmp_path / "layers.py").write_text("import jax\n@jax.jit\ndef double(x):\n    return x * 2\n")
+    script = tmp_path / "script.py"
+    script.write_text("import sys, layers\nprint(layers.double(2.0), sys.argv[1:], __name__)\nsys.exit(3)\n")
+    command = [sys.executable, "-m", "fusetrace", "run", script, "--matmul", "x"]
+    run = subprocess.run(command, cwd=Path(__file__).parents[2], text=True, capture_output=True, check=False)
+    assert (run.returncode, run.stdout) == (3, "4.0 ['--matmul', 'x'] __main__\n")
+    assert "fusetrace compiled 1 function to 1 kernel" in run.stderr
+    assert "layers.py:2: 1 kernel" in run.stderr

@@ -88,7 +88,10 @@ def test_it_tells_when_rows_are_read_again():
     low = ft.jit(lambda x: x / x.sum(1, keepdims=True)).lower(MATRIX, target="sm_90")
     row, rows = (tiling.axes for tiling in low.schedules[0].tilings)
     looping = ft.Schedule((ft.Tiling(row, step=8, thread=32, lane=4), ft.Tiling(rows, block=4096)))
-    assert "reads its rows again" in low.reschedule({0: looping}).explain()
+    text = low.reschedule({0: looping}).explain()
+    assert "reads its rows again (16.8 MB of the above)" in text
+    assert "reads 33.6 MB, writes 16.8 MB" in text
+    assert "1.50 times the minimum" in text
     assert "reads its rows again" not in low.explain()
 
 
@@ -103,3 +106,44 @@ def test_sections_are_numbered_as_in_the_source():
     told = re.findall(r"section (\d)\n(?:.*\n)*? +(x: .*)", low.explain())
     written = re.findall(r"// (x: .*)\n(?://.*\n)*DEVICE void section(\d)", low.kernels[-1].source)
     assert len(told) == 2 and told == [each[::-1] for each in written]
+
+
+def test_a_solver_begins_with_its_loops_and_counts_their_trips():
+    def solve(u):
+        def step(_, u):
+            return jax.lax.fori_loop(0, 30, lambda _, u: jnp.fft.fft(u).real * 0.1, u) + 1
+
+        return jax.lax.fori_loop(0, 5, step, u)
+
+    low = ft.jit(solve).lower(MATRIX, target="sm_90")
+    brief = low.explain(details=False)
+    assert low.explain().startswith(f"{len(low.kernels)} kernels, 3 library calls")
+    assert re.search(r"test_explain.py:\d+: 30 trips; it is XLA's: the fft", brief)
+    assert "5 trips" in brief
+    launches = int(re.search(r"launched (\d+) times", brief)[1])
+    assert launches == 150 * (len(low.kernels) - 1) + 5
+    headings = re.findall(r"^kernel (\d+): (\w+)", low.explain(), re.MULTILINE)
+    assert sorted(headings) == [(str(number), kernel.name) for number, kernel in enumerate(low.kernels)]
+
+
+def test_a_model_gets_one_screen_with_the_users_own_lines_and_details_on_request():
+    nnx = pytest.importorskip("flax.nnx")
+
+    class Block(nnx.Module):
+        def __init__(self, rngs):
+            self.norm, self.linear = nnx.LayerNorm(1024, rngs=rngs), nnx.Linear(1024, 1024, rngs=rngs)
+
+        def __call__(self, x):
+            return self.linear(self.norm(x))
+
+    model = nnx.eval_shape(lambda: nnx.Sequential(*(Block(nnx.Rngs(0)) for _ in range(8))))
+    low = ft.jit(lambda model, x: model(x), matmul="xla").lower(model, MATRIX, target="sm_90")
+    text = low.explain()
+    assert len(text.splitlines()) < 30
+    dearest = text.partition("The dearest lines:\n")[2].splitlines()
+    assert re.search(r"XLA's dot_general \(8 calls\) at test_explain.py:\d+ in Block/Linear", dearest[0])
+    assert dearest[1].strip() == "return self.linear(self.norm(x))"
+    assert "site-packages" not in low.explain(details=True)
+    assert re.findall(r"^kernel (\d+)", low.explain([1, 3]), re.MULTILINE) == ["1", "3"]
+    with pytest.raises(ValueError, match="there is no kernel 99"):
+        low.explain(99)

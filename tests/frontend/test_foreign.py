@@ -335,11 +335,17 @@ def test_other_refusals():
         jax.grad(lambda scale: jit(lambda x: x * scale)(x))(1.0)
 
 
+def freed(tensor, keeping=0):
+    tensor.untyped_storage().resize_(keeping)
+    return tensor
+
+
 @pytest.mark.parametrize(
     ("make", "words"),
     [
-        (lambda torch: torch.ones(4, requires_grad=True), "requires grad.*detach"),
-        (lambda torch: torch.nn.Parameter(torch.ones(4)), "requires grad"),
+        (lambda torch: freed(torch.ones(4)), "past the end of its storage"),
+        (lambda torch: freed(torch.ones(12)[8:]), "past the end of its storage"),
+        (lambda torch: freed(torch.ones(4), keeping=8), "past the end of its storage"),
         (lambda torch: torch.ones(4, dtype=torch.complex64).conj(), "conjugate bit.*resolve_conj"),
         (lambda torch: torch._neg_view(torch.ones(4)), "negative bit.*resolve_neg"),
         (lambda torch: torch.ones(4).to_sparse(), "is torch.sparse_coo"),

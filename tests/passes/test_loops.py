@@ -156,3 +156,34 @@ def test_a_callback_that_depends_on_the_data_runs_only_if_it_is_reached(limit, w
     ours = np.asarray(jitted(x, limit))
     assert seen == ([53.0] if limit == 50 else [])
     np.testing.assert_array_equal(ours, jax.jit(fn)(x, limit))
+
+
+@pytest.mark.parametrize(
+    "step",
+    [lambda c, s: c * 1.5 + s, lambda c, s: c + c + s, lambda c, s: (c + 1) / s],
+    ids=["scaled", "doubled", "divided"],
+)
+def test_a_sum_that_cancels_is_taken_before_the_carry_grows(step):
+    transfers = np.tile(np.arange(32, dtype=np.float32) * 2 - 31, (300, 1))
+
+    def balance(transfers):
+        return lax.scan(lambda c, row: (step(c, row.sum()), None), 0.0, transfers)[0]
+
+    np.testing.assert_array_equal(ft.jit(balance, fallback="error")(transfers), jax.jit(balance)(transfers))
+
+
+@pytest.mark.parametrize("worker", [Worker.BLOCK, Worker.GRID])
+def test_one_thread_sets_a_few_elements_whose_indices_may_repeat(worker):
+    def relax(x, fixed):
+        return lax.fori_loop(0, 9, lambda _, x: (x + jnp.roll(x, 1)).at[fixed].set(0.0), x)
+
+    x, fixed = np.arange(100, dtype=np.float32), np.arange(24) * 7 % 20
+    assert workers_of(check_and_lower(relax, (x, fixed), pipeline=run_by(worker))) == {worker.value}
+
+
+@pytest.mark.parametrize("length", [37, 40])
+def test_atomics_on_bytes_stay_within_their_array(length):
+    def search(seen, edges):
+        return lax.fori_loop(0, 9, lambda _, seen: seen.at[edges].max(seen[::-1]), seen)
+
+    check_and_lower(search, (np.arange(length) == 3, np.arange(length) * 5 % 31))

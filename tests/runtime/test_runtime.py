@@ -14,7 +14,7 @@ import pytest
 import fusetrace as ft
 from fusetrace.errors import CompileError, KernelError
 from fusetrace.ir.target import Target
-from fusetrace.runtime import backends, bridge, ffi, nvrtc, shortcut
+from fusetrace.runtime import backends, bridge, execute, ffi, nvrtc, shortcut
 from tests.runtime.handwritten import apply, handwritten
 
 DOUBLE = handwritten("double_it", "if (i >= 1000) return; out[i] = 2 * __ldg(in + i);", grid=11, block=100)
@@ -364,3 +364,24 @@ def test_an_nvrtc_error_gives_the_line_of_the_source():
     source = "// One.\n// Two.\nint three = four;"
     with pytest.raises(CompileError, match=r"line 3: error: .*four"):
         nvrtc.compile(source, "sm_90")
+
+
+def test_long_passes_go_in_alternate_directions_and_give_the_same_bits(monkeypatch):
+    small = ft.Target(sm_count=2, l2_bytes=1 << 14)
+    x = np.arange(1 << 16, dtype=np.float32).reshape(256, 256) % 251
+
+    def passes(x):
+        for _ in range(3):
+            x = jax.lax.optimization_barrier(x * 3 - x.max(1, keepdims=True))
+        return x
+
+    backwards, of = [], execute._Direction.of
+
+    def recording(self, kernel):
+        launched = of(self, kernel)
+        backwards.append(launched.is_reversible and launched.sizes[-1])
+        return launched
+
+    monkeypatch.setattr(execute._Direction, "of", recording)
+    np.testing.assert_array_equal(ft.jit(passes, target=small, fallback="error")(x), passes(x))
+    assert backwards == [0, 1, 0]

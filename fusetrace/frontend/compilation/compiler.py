@@ -61,7 +61,7 @@ def compile_jaxpr(jaxpr: Jaxpr, options: Options, target: Target, platform: str 
 
 def plan_for(jaxpr: Jaxpr, options: Options, target: Target, platform: str | None = None) -> Plan:
     """The plan of `compile_jaxpr`, from the disk cache if no option can change or check what the passes do."""
-    if checking() or options != Options(options.backend, options.fallback, options.target, matmul=options.matmul):
+    if checking() or options.pipeline is not None or options.tuning_file is not None:
         return plan_of(compile_jaxpr(jaxpr, options, target, platform))
     graph = _remembered_graph(jaxpr, options, platform or _usual_platform(options))
     plan = plans.fetch(graph, target, lambda: plan_of(compile_jaxpr(jaxpr, options, target, platform)))

@@ -1,9 +1,11 @@
 """What XLA gets in place of the call primitive: the launches and library calls of the jaxpr's plan."""
 
 import functools
+import time
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax.extend import core
 from jax.interpreters import mlir
@@ -11,6 +13,7 @@ from jax.interpreters import mlir
 from fusetrace import compat
 from fusetrace.compat import Jaxpr
 from fusetrace.errors import CompileError, SetupError
+from fusetrace.frontend.compilation.account import Entry, entry_for, record
 from fusetrace.frontend.compilation.compiler import (
     function_name,
     plan_for,
@@ -34,12 +37,15 @@ def lower_call(ctx: mlir.LoweringRuleContext, *args: Any, call_jaxpr: Jaxpr, opt
     # `left_to_xla` gets here if the call was traced earlier, as the pullback of `jax.vjp` is.
     if left_to_xla.value or not _kernels_can_run(ctx.module_context):
         return in_xla(ctx, *args)
-    axis_context = ctx.module_context.axis_context
+    if options.spares_host and platform == "cpu" and jax.default_backend() == "gpu":
+        return in_xla(ctx, *args)
+    axis_context, name, start = ctx.module_context.axis_context, function_name(call_jaxpr), time.perf_counter()
     devices = _devices_of(axis_context)
     if (too_old := unsupported_gpu(devices)) and options.backend == "cuda":
         raise SetupError(f'{too_old}. Move the arguments to a newer GPU, or use backend="auto".')
     if obstacle := too_old or exceeded_limit(call_jaxpr) or _obstacle_to_sharding(axis_context):
-        report_fallback(function_name(call_jaxpr), obstacle, options)
+        report_fallback(name, obstacle, options)
+        record(Entry(name, 0, note=f"XLA runs it: {obstacle}"))
         return in_xla(ctx, *args)
     backend = _backend_for(platform, options)
     if backend == "cuda" and devices:
@@ -49,17 +55,21 @@ def lower_call(ctx: mlir.LoweringRuleContext, *args: Any, call_jaxpr: Jaxpr, opt
     def run(*operands: Any) -> Sequence[Any]:
         with failures_as_compile_errors(call_jaxpr, options, target):
             if devices := _devices_to_shard_over(axis_context):
+                record(Entry(name, 0, note=f"it is compiled shard by shard, for {len(devices)} devices"))
                 return run_sharded(call_jaxpr, operands, Placement(options, backend, target, devices))
             plan = plan_for(call_jaxpr, options, target, platform)
             consts = map(jnp.asarray, compat.open_jaxpr(call_jaxpr)[1])
             arguments = [as_physical(value) for value in (*consts, *operands)]
-            return execute_or_blame(plan, arguments, backend, complex_positions(call_jaxpr.out_avals))
+            results = execute_or_blame(plan, arguments, backend, complex_positions(call_jaxpr.out_avals))
+            record(entry_for(name, time.perf_counter() - start, plan))
+            return results
 
     try:
         # A key and its words are the same to XLA, so the results need no wrapping.
         return mlir.lower_fun(run)(ctx, *args)
     except CompileError as error:
         report_failure(error, options)
+    record(Entry(name, time.perf_counter() - start, note="XLA runs it, since fusetrace failed"))
     return in_xla(ctx, *args)
 
 

@@ -18,6 +18,7 @@ from fusetrace.errors import CompileError, SetupError
 from fusetrace.frontend.arguments import StaticArguments
 from fusetrace.frontend.compilation.compiler import plan_for
 from fusetrace.frontend.compilation.failures import failures_as_compile_errors
+from fusetrace.frontend.interop.autograd import Differentiable
 from fusetrace.frontend.interop.axis_order import Order, result_orders
 from fusetrace.frontend.interop.devices import HOST_ORDINAL, device_at, device_name
 from fusetrace.frontend.interop.direct import Argument, DirectPlan, constants_of
@@ -93,12 +94,33 @@ class ForeignCalls:
         call = describe(self._static, args, kwargs)
         assert call is not None
         self._require_suitable_options(call)
+        leaves = jax.tree.leaves(self._static.blanked(args, kwargs))
+        if wanted := [at for at, leaf in enumerate(leaves) if call.spans[at] and call.library.wants_gradient(leaf)]:
+            return self._differentiable(args, kwargs, wanted)
         traced, dtypes, results = self.trace(call)
         with device_at(call.ordinal):  # As in `_trace`.
             if direct := self._direct_plan(traced, call, dtypes):
                 return lambda leaves, values: results(direct(values))
             through_xla = _ThroughXla(traced, call, dtypes)
         return lambda leaves, values: results(through_xla(leaves, values))
+
+    def _differentiable(self, args: tuple[Any, ...], kwargs: dict[str, Any], wanted: Sequence[int]) -> Run:
+        fn, static, options = self._fn, self._static, self._options
+        structure: Any = jax.tree.structure(static.blanked(args, kwargs))
+        statics = static.map_others(lambda _: None, args, kwargs)
+        jax_options = {name: value for name, value in self._jax_options.items() if name == "compiler_options"}
+
+        def of_leaves(*leaves: Any) -> Any:
+            all_args, all_kwargs = static.restored(structure.unflatten(leaves), statics)
+            return fn(*all_args, **all_kwargs)
+
+        def compiled(one_pass: Callable[..., Any]) -> Callable[..., Any]:
+            calls = ForeignCalls(one_pass, StaticArguments((), ()), options, jax_options)
+            return lambda *own: calls(own, {})
+
+        return Differentiable(
+            lambda *leaves: stage(of_leaves, leaves, {}, options), wanted, compat.function_name(fn), compiled
+        )
 
     def trace(self, call: Description) -> Stored:
         """The function with its results as the library stores them."""

@@ -61,6 +61,10 @@ class Library(abc.ABC):
     def stream(self, ordinal: int) -> int:
         """The calling thread's current stream on a GPU."""
 
+    def wants_gradient(self, array: Any) -> bool:
+        """Whether the library is recording what is done to it. `identify` tells such arrays apart."""
+        return False
+
     def stream_owner(self, ordinal: int) -> object:
         """What keeps that stream from being destroyed."""
         return None
@@ -71,19 +75,23 @@ class _Torch(Library):
 
     def __init__(self, torch: Any) -> None:
         self._torch, self._forward_ad = torch, torch.autograd.forward_ad
-        self._is_tracing = torch._C._is_tracing
+        self._is_tracing, self._own_types = torch._C._is_tracing, (torch.Tensor, torch.nn.Parameter)
         self.out_of_memory = torch.cuda.OutOfMemoryError
         self.permute = lambda array, axes: array.permute(axes).detach()  # To autograd, it is then not a view.
 
     def identify(self, array: Any) -> tuple[int, Hashable]:
         try:
             address = array.data_ptr()
-            flags = array.requires_grad, array.is_conj(), array.is_neg(), self._has_tangent(array)
-            if self._is_tracing():
+            flags = self.wants_gradient(array), array.is_conj(), array.is_neg(), self._has_tangent(array)
+            shape, strides = array.shape, array.stride()
+            if self._is_tracing() or _outgrows_storage(array, shape, strides):
                 return 0, None
-            return address, (array.shape, array.stride(), array.dtype, array.device, _alignment(address), flags)
+            return address, (shape, strides, array.dtype, array.device, _alignment(address), flags)
         except RuntimeError:  # It is not strided, and `place` says so.
             return 0, None
+
+    def wants_gradient(self, array: Any) -> bool:
+        return bool(array.requires_grad and self._torch.is_grad_enabled())
 
     def _has_tangent(self, array: Any) -> bool:
         # The level is negative outside `dual_level`, and far quicker to read than a tensor is to unpack.
@@ -92,11 +100,10 @@ class _Torch(Library):
     def place(self, array: Any) -> Placement:
         if self._is_tracing():
             raise ValueError("is being traced by `torch.jit.trace`, which cannot record fusetrace's kernels")
-        if array.requires_grad or self._has_tangent(array):
+        if self._has_tangent(array):
             raise ValueError(
-                f"{'requires grad' if array.requires_grad else 'has a forward-mode tangent'}, "
-                "and PyTorch cannot differentiate through fusetrace. "
-                "Pass `tensor.detach()`, and take gradients with `jax.grad` inside the function"
+                "has a forward-mode tangent, which PyTorch cannot carry through fusetrace. "
+                "Use `jax.jvp` inside the function"
             )
         if array.is_conj() or array.is_neg():
             bit, method = ("conjugate", "resolve_conj") if array.is_conj() else ("negative", "resolve_neg")
@@ -109,6 +116,8 @@ class _Torch(Library):
         if dtype is None:
             raise TypeError(f"has the unsupported dtype {array.dtype}")
         address, _ = self.identify(array)
+        if not address and type(array) in self._own_types and _outgrows_storage(array, array.shape, array.stride()):
+            raise ValueError("reaches past the end of its storage, which has been freed or shrunk")
         if not address and array.numel():
             raise ValueError(f"is a {type(array).__name__} that has no memory of its own")
         ordinal = HOST_ORDINAL if array.device.type == "cpu" else array.device.index
@@ -135,6 +144,38 @@ class _Torch(Library):
         # What torch.compile's code calls. `torch.cuda.current_stream` builds an object, which takes microseconds.
         stream: int = self._torch._C._cuda_getCurrentRawStream(ordinal)
         return stream
+
+
+def _outgrows_storage(tensor: Any, shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
+    """As after `untyped_storage().resize_(0)`, with which FSDP frees parameters. A view then still has an address."""
+    reach = _reach(shape, strides)
+    return bool(reach and (tensor.storage_offset() + reach) * tensor.itemsize > tensor.untyped_storage().nbytes())
+
+
+@functools.lru_cache(maxsize=4096)
+def _reach(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
+    """The elements from a tensor's first to its last."""
+    return 0 if 0 in shape else 1 + sum((extent - 1) * stride for extent, stride in zip(shape, strides, strict=True))
+
+
+def unseen_by_torch_compile(fn: Callable[..., Any], *args: Any) -> Any:
+    """`fn(*args)`. Inside `torch.compile` it breaks the graph, since JAX's own Python must not be compiled."""
+    if "torch._dynamo" not in sys.modules:
+        return fn(*args)
+    return _without_dynamo()(fn, *args)
+
+
+def _without_dynamo() -> Callable[..., Any]:
+    if not _CALLERS:  # Dynamo warns of `functools.cache`, which it does not respect.
+        _CALLERS.append(sys.modules["torch"].compiler.disable(_call))
+    return _CALLERS[0]
+
+
+def _call(fn: Callable[..., Any], *args: Any) -> Any:
+    return fn(*args)
+
+
+_CALLERS: list[Callable[..., Any]] = []
 
 
 @functools.cache

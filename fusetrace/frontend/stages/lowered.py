@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import functools
+import operator
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -14,8 +15,10 @@ from jax.interpreters import partial_eval
 
 from fusetrace import compat
 from fusetrace.compat import Jaxpr
+from fusetrace.display.estimates import Item, estimated
 from fusetrace.display.explain import explain
 from fusetrace.display.notebook import register_formatters
+from fusetrace.display.overview import overview
 from fusetrace.display.report import Compilation, summary, write_report
 from fusetrace.errors import CompileError, ScheduleError
 from fusetrace.frontend.compilation.compiler import (
@@ -43,6 +46,9 @@ from fusetrace.passes.schedule.edit import reschedule
 from fusetrace.pipeline import Pipeline
 
 register_formatters()
+
+_MOST_DETAILED = 12
+"""With more kernels and calls, `explain` leaves the details out unless it is asked."""
 
 
 class Lowered(LoweredInJax):
@@ -78,11 +84,14 @@ class Lowered(LoweredInJax):
         self._jaxpr, self._options, self._body_options = jaxpr, options, body_options or options
         self._lower_in_jax = lower_in_jax
         self._bodies: list[tuple[str, Stages]] = []
+        self._numbers: list[list[int]] = []
+        """The places in `kernels` of the function's own kernels, and then of each body's."""
         limit = exceeded_limit(jaxpr)
         if limit:
             report_fallback(function_name(jaxpr), limit, options)
         if limit or has_symbolic_shapes(jaxpr):
             self.stages = compile_graph(Graph((), ()), options, target)
+            self._numbers.append([])
             self.fallbacks = [eqn.primitive.name for eqn in jaxpr.eqns]
             return
         with failures_as_compile_errors(jaxpr, options, target):
@@ -90,9 +99,11 @@ class Lowered(LoweredInJax):
             self._collect(self.stages)
 
     def _collect(self, stages: Stages) -> None:
-        plan = plan_of(stages)
+        plan, numbers = plan_of(stages), list[int]()
+        self._numbers.append(numbers)
         for step in plan.steps:
             if isinstance(step, Launch):
+                numbers.append(len(self.kernels))
                 self.kernels.append(step.kernel)
                 continue
             self.delegated.extend(step.delegated)
@@ -100,26 +111,58 @@ class Lowered(LoweredInJax):
             if not isinstance(call, Call) or call.role == "free":
                 continue
             (self.library_calls if call.role == "library" else self.fallbacks).append(call.primitive)
-            jaxprs = getattr(call.bind, "bodies", ())
-            bodies = stages.bodies.get(step.node) or [
-                compile_jaxpr(each, self._body_options, self.target) for each in jaxprs
-            ]
+            bodies = self._bodies_of(stages, step.node)
             for number, body_stages in enumerate(bodies, 1):
                 title = f"Body {number} of {len(bodies)} of {describe(call.primitive, call.source)}:"
                 self._bodies.append((title, body_stages))
                 self._collect(body_stages)
+
+    def _bodies_of(self, stages: Stages, node: int) -> Sequence[Stages]:
+        call = plan_of(stages).graph[node]
+        assert isinstance(call, Call)
+        jaxprs = getattr(call.bind, "bodies", ())
+        return stages.bodies.get(node) or [compile_jaxpr(each, self._body_options, self.target) for each in jaxprs]
+
+    @functools.cached_property
+    def _items(self) -> list[Item]:
+        self._require_stages("schedule", "index")
+        with deeper_stack:
+            return estimated(self.stages, self._bodies_of, self.target)
 
     def _require_stages(self, *names: str) -> None:
         for name in names:
             if name not in self.stages:
                 raise ValueError(f"this reads the stage {name!r}, and the pipeline has no pass of that name")
 
-    def explain(self) -> str:
-        """The bytes moved, what XLA runs, and each kernel with its lines, its arrays and why it ends where it does."""
-        self._require_stages("schedule", "index")
+    def explain(self, details: bool | int | Iterable[int] | None = None) -> str:
+        """What was done and why. For a large function it is one screen: where the time should go, by kind and by line.
+
+        The details are the bytes moved, what XLA runs, and each kernel with its lines, its arrays and why it ends where
+        it does. A small function has them by default. `details` is True, False, or the numbers of some kernels.
+        """
+        is_small = len(self._items) <= _MOST_DETAILED
+        if details is not None and not isinstance(details, bool):
+            return self._details(self._kernel_numbers(details))
+        parts = [overview(self._items, self.target)] if details is False or self._bodies or not is_small else []
+        if details or (details is None and is_small):
+            return "\n\n".join([*parts, self._details()])
+        return f"{parts[0]}\n\n`explain(details=True)` tells of every kernel, and `explain(7)` of kernel 7."
+
+    def _kernel_numbers(self, given: int | Iterable[int]) -> set[int]:
+        numbers = set(map(operator.index, given if isinstance(given, Iterable) else [given]))
+        if unknown := numbers.difference(range(len(self.kernels))):
+            raise ValueError(f"there is no kernel {min(unknown)}; the function has {len(self.kernels)}, from 0 on")
+        return numbers
+
+    def _details(self, only: set[int] | None = None) -> str:
         names = compat.open_jaxpr(self._jaxpr)[0].debug_info.arg_names or ()
-        bodies = (f"{title}\n{explain(stages)}" for title, stages in self._bodies)
-        return "\n\n".join([explain(self.stages, names), *bodies])
+        heading = "Outside its loops and branches:" * bool(self._bodies and only is None)
+        parts = zip([(heading, self.stages), *self._bodies], self._numbers, strict=True)
+        texts = (
+            (title, explain(stages, names if stages is self.stages else (), numbers, only))
+            for (title, stages), numbers in parts
+        )
+        return "\n\n".join(f"{title}\n{text}".lstrip() for title, text in texts if text)
 
     def repro(self) -> str:
         """A script for a bug report: the program with its shapes, dtypes and strides, and none of its arrays."""
@@ -127,7 +170,7 @@ class Lowered(LoweredInJax):
 
     def report(self, path: str | os.PathLike[str]) -> Path:
         """Writes every stage as one HTML page that needs no other file, and returns the path."""
-        return write_report(path, self._compilation(), self.explain())
+        return write_report(path, self._compilation(), overview(self._items, self.target), self._details())
 
     def _repr_html_(self) -> str:
         return str(summary(self._compilation()))

@@ -30,6 +30,8 @@ class NeedsCut(Exception):
 def describe(node: Node, problem: str) -> str:
     if isinstance(node, Call):
         what = node.primitive
+    elif isinstance(node, View):
+        what = "shift, slice or transpose"
     else:
         what = "product" if isinstance(node, Contract) else getattr(node, "op", type(node).__name__.lower())
     return f"the {what}" + (f" at {node.source} (`{node.source.text.strip()}`)" if node.source else "") + f" {problem}"

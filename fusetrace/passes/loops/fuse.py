@@ -123,6 +123,7 @@ def _add_kernel(
         shape=(), dtype=NO_VALUE, operands=(*inputs, *zeros), primitive=node.primitive, role="kernel", params="",
         serial=node.serial, work=best.work, extras=lowered.extras, worker=lowered.team.worker, may_exit=may_exit,
         aliases=(*lowered.updated, *((first_zeroed + each, len(inputs) + each) for each in range(len(zeros)))),
+        microseconds=best.microseconds,
         reason=f"{best.summary}; that should take {best.microseconds:.0f} us, and XLA's loop {by_xla.microseconds:.0f}",
     )  # fmt: skip
     call = builder.add(kernel)
@@ -163,7 +164,7 @@ def _best(work: Graph, by_xla: Launched, target: Target, forced: Sequence[Worker
     limit = float("inf") if forced else by_xla.microseconds
     if by_xla.instructions / full_rate(target) > limit:
         raise Unfusable("its trips are mostly matrix products, which need tensor cores and so kernels of their own")
-    best, problems = None, list[str]()
+    best, problems, slower = None, list[str](), dict[float, str]()
     for plan, own, rest in _plans(prepared(work), by_xla, limit, target, forced, problems):
         try:
             lowered = lower_plan(plan, target)
@@ -174,13 +175,13 @@ def _best(work: Graph, by_xla: Launched, target: Target, forced: Sequence[Worker
         summary = lowered.team.describe(plan.batch.members)
         doubted = time * (target.costs.loop.doubt if plan.worker is Worker.GRID else 1)
         if doubted >= limit:
-            problems.append(f"it would take {time:.0f} us if {summary}, and takes {by_xla.microseconds:.0f} like this")
+            slower[time] = f"it would take {time:.0f} us if {summary}, and takes {by_xla.microseconds:.0f} like this"
         elif best is None or doubted < best.microseconds:
             best = _Candidate(time, own, rest, lowered, summary)
         if best and (forced or _cannot_be_beaten(plan, best, by_xla)):
             break
     if best is None:
-        raise Unfusable("; ".join(dict.fromkeys([*problems[:1], *problems[-1:]])))
+        raise Unfusable(slower[min(slower)] if slower else problems[-1])
     return best
 
 
@@ -192,8 +193,6 @@ def _plans(
     deferred = with_arithmetic_chosen(deferred, target)
     flat = Flat(deferred)
     batch = find_batch(flat)
-    if batch.mixer is not None:
-        problems.append(describe(flat[batch.mixer], "makes elements depend on each other"))
     for worker in forced or Worker:
         threads = batch.members * (1 if worker is Worker.THREAD else 4 * WARP)
         if worker is not Worker.GRID:
@@ -202,8 +201,11 @@ def _plans(
         elif forced or by_xla.work_us <= _MOST_WORK_PER_OVERHEAD * by_xla.overhead_us:
             whole = with_long_rows_split(with_arithmetic_chosen(work, target), target)
             yield Plan(Flat(whole), Batch(), worker), *_split_at_sums(whole)
-        else:
-            problems.append("each trip has so much work that launches cost little beside it")
+        elif not problems:
+            mixer = None if batch.mixer is None else describe(flat[batch.mixer], "makes elements depend on each other")
+            problems.append(
+                f"{mixer}; " * bool(mixer) + "each trip has so much work that launches cost little beside it"
+            )
 
 
 def _cannot_be_beaten(plan: Plan, best: _Candidate, by_xla: Launched) -> bool:

@@ -12,12 +12,14 @@ from dataclasses import dataclass, field
 from fusetrace.ir.nodes import ControlFlow, Gather, Input, Map, Reduce, Result, Scatter, Shape, View
 from fusetrace.ir.whole_kernels import Worker
 from fusetrace.passes.loops.batch import Batch
-from fusetrace.passes.loops.flat import Flat, Read, Region
+from fusetrace.passes.loops.flat import Flat, Read, Region, parallel_axes
 from fusetrace.passes.recomputation import op_instructions
 
 SMALL_IN_A_TEAM = 8
 """Each thread of a block or a grid computes all of so small a node."""
 _SMALL_IN_A_THREAD = 128
+_SET_ALONE = 64
+"""One thread does all of a scatter that sets so few elements, if their indices may repeat."""
 _UNROLLED = 16
 """The most elements of a sweep's point, terms of a short reduction, and registers that an index may select among."""
 _UNROLLED_TERMS_IN_A_THREAD = 1024
@@ -97,8 +99,19 @@ class Plan:
         node, shape = self.flat[node_id], self.flat.access_shape(node_id)
         axes = local_axes(shape, self.batch.of_access(node_id))
         if not isinstance(node, Reduce):
-            return spread_axes(shape, axes)
+            spread = spread_axes(shape, axes)
+            is_few_settings = (
+                isinstance(node, Scatter) and not node.combiner and self.access_size(node_id) <= _SET_ALONE
+            )
+            return () if is_few_settings and self.may_collide(node_id, spread) else spread
         return spread_axes(shape, [axis for axis in axes if (axis in node.axes) == (node_id in self.small)])
+
+    def may_collide(self, node_id: int, spread: Sequence[int]) -> bool:
+        """Whether two threads might update one element, if a scatter's updates are shared out along these axes."""
+        node = self.flat[node_id]
+        assert isinstance(node, Scatter)
+        apart = parallel_axes(node.index, node.shape, self.flat.access_shape(node_id)).values()
+        return self.worker is not Worker.THREAD and not node.unique and not set(spread) <= set(apart)
 
     def _is_small(self, node_id: int) -> bool:
         node = self.flat[node_id]

@@ -47,7 +47,8 @@ def _deferred(builder: Builder, loop: Call) -> Sequence[int] | None:
     for members in sorted({each for node in body.nodes for each in _summed_extents(body, node)}, reverse=True):
         sums = {each for each, node in enumerate(body.nodes) if members in _summed_extents(body, node)}
         spread = _downstream(body, sums)
-        if members >= _LEAST_MEMBERS and all(_may_be_spread(body[each], spread, members) for each in spread):
+        is_linear = all(_may_be_spread(body[each], spread, members) for each in spread)
+        if members >= _LEAST_MEMBERS and is_linear and _only_accumulates(body, spread):
             break
     else:
         return None
@@ -88,6 +89,18 @@ def _may_be_spread(node: Node, spread: set[int], members: int) -> bool:
     if isinstance(node, Scatter):
         return places <= {0, 1} and node.combiner is None
     return isinstance(node, Input | View | Pad | Concat) or (isinstance(node, Reduce) and node.reducer.is_sum)
+
+
+def _only_accumulates(body: Graph, spread: set[int]) -> bool:
+    """Whether no trip scales a total or adds two. Members' totals could otherwise overflow where their sum cancels."""
+    totals = _downstream(body, {each for each in spread if isinstance(body[each], Input)})
+    for node in map(body.__getitem__, totals):
+        places = [place for place, each in enumerate(node.operands) if each in totals]
+        if isinstance(node, Reduce):
+            return False
+        if isinstance(node, Map) and node.op != "select" and (len(places) > 1 or places[0] not in _TERMS[node.op]):
+            return False
+    return True
 
 
 def _for_each_member(builder: Builder, value: int, members: int) -> int:

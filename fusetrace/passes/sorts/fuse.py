@@ -10,7 +10,7 @@ from fusetrace.ir.target import Target
 from fusetrace.ir.whole_kernels import Sort, SortKernel
 from fusetrace.passes.neighbours import Cutout, cut_out, fused_with_neighbours, with_neighbours
 from fusetrace.passes.segment.limits import MOST_BUFFERS
-from fusetrace.passes.sorts.network import Schedule, choose_schedule, column_bits
+from fusetrace.passes.sorts.network import Schedule, choose_schedule, column_bits, sort_time
 
 _CHEAP = 2
 """An op of so few instructions may be done again for each element that it is broadcast to."""
@@ -22,7 +22,7 @@ def fuse_sorts(graph: Graph, target: Target) -> Graph:
         schedule = choose_schedule(words.size // words.shape[-1], words.shape[-1], words.dtype.bits // 8, target)
         if schedule is None or len(inputs) + len(cutout.outputs) > min(MOST_BUFFERS, target.buffers_per_launch) - 2:
             return "a kernel of this GPU has no room for it"
-        return _add_kernels(builder, cutout.work, inputs, schedule)
+        return _add_kernels(builder, cutout.work, inputs, schedule, target)
 
     return fused_with_neighbours(graph, Sort, _with_neighbours, add)
 
@@ -50,11 +50,12 @@ def _is_reversal(view: View, operand: Node) -> bool:
     return column is not None and view.shape == operand.shape and view.index == (*rows, view.shape[-1] - 1 - column)
 
 
-def _add_kernels(builder: Builder, work: Graph, inputs: Sequence[int], schedule: Schedule) -> list[int]:
+def _add_kernels(builder: Builder, work: Graph, inputs: Sequence[int], schedule: Schedule, target: Target) -> list[int]:
     call, sort = next((each, node) for each, node in enumerate(work.nodes) if isinstance(node, Sort))
     assert isinstance(sort, Sort)
     (words,), values = sort.operands, dict(enumerate(inputs))
     padded = Node(shape=(*work[words].shape[:-1], 1 << column_bits(work[words].shape[-1])), dtype=work[words].dtype)
+    sizes = work[words].size // work[words].shape[-1], work[words].shape[-1], work[words].dtype.bits // 8
     for number, run in enumerate(schedule.kernels):
         is_first, is_last = number == 0, number == len(schedule.kernels) - 1
         nodes = [*work.nodes, Result(shape=padded.shape, dtype=padded.dtype, operands=(call,), position=0)]
@@ -71,6 +72,7 @@ def _add_kernels(builder: Builder, work: Graph, inputs: Sequence[int], schedule:
             role="kernel", params="", serial=sort.serial, stages=run.stages, tile_bits=run.bits,
             work=cut_out(Graph(tuple(nodes), ()), own, [each for each in needed if each not in own], outputs),
             register_bits=schedule.register_bits, aliases=() if is_first or is_last else ((0, 0),),
+            microseconds=sort_time(schedule._replace(kernels=(run,)), *sizes, target),
             reason=f"pass {number + 1} of {len(schedule.kernels)} of a sort of rows of {work[words].shape[-1]:,}",
         )  # fmt: skip
         launch = builder.add(kernel)

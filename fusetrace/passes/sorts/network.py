@@ -85,11 +85,12 @@ def choose_schedule(rows: int, length: int, word_bytes: int, target: Target) -> 
         if tile_elements(threads + registers, word_bytes) * word_bytes <= target.shared_bytes_per_block:
             kernels = runs(stages, threads + registers, low, range(threads + registers))
             options.append(Schedule(tuple(kernels), registers))
-    return min(options, key=lambda each: _time(each, rows << column_bits(length), word_bytes, target), default=None)
+    return min(options, key=lambda each: sort_time(each, rows, length, word_bytes, target), default=None)
 
 
-def _time(schedule: Schedule, elements: int, word_bytes: int, target: Target) -> float:
+def sort_time(schedule: Schedule, rows: int, length: int, word_bytes: int, target: Target) -> float:
     """In microseconds."""
+    elements = rows << column_bits(length)
     costs, per_thread, time = target.costs.sort, 1 << schedule.register_bits, 0.0
     nbytes, words = 2 * elements * word_bytes, word_bytes // 4
     for kernel in schedule.kernels:

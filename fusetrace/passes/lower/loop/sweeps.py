@@ -15,7 +15,6 @@ from fusetrace.ir.target import WARP
 from fusetrace.ir.whole_kernels import Worker
 from fusetrace.passes.domain.axes import Coordinates
 from fusetrace.passes.domain.reads import composed
-from fusetrace.passes.loops.flat import parallel_axes
 from fusetrace.passes.loops.phases import Plan, local_axes
 from fusetrace.passes.lower.elements import Elements
 from fusetrace.passes.lower.emitter import Scalars, Unfusable
@@ -171,10 +170,13 @@ class Sweeps:
             self._plan.access_spread(store.value),
         )
         assert isinstance(node, Scatter)
-        stays_apart = node.unique or set(spread) <= set(parallel_axes(node.index, node.shape, shape).values())
-        may_collide = not stays_apart and self._team.worker is not Worker.THREAD
+        may_collide = self._plan.may_collide(store.value, spread)
         if may_collide and node.combiner is None:
             raise Unfusable(f"several threads might set one element at {node.source}")
+        if may_collide and node.dtype.bits == 8 and self._plan.local_size(store.value) % 4:
+            raise Unfusable(
+                f"an atomic update of a byte at {node.source} takes a whole word, and would leave its array"
+            )
         given = self.given(self._plan.batch.of_access(store.value)) | dict(zip(spread, place.at, strict=True))
         for point in points(shape, given):
             update, is_valid, *starts = self._elements.values(node.operands[1:], point)
