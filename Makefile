@@ -22,7 +22,7 @@ test: $(DEV_ENV)
 # The newest JAX needs Python 3.12 or later. First comes what a user gets from `pip install .`, with no extra.
 NEWEST_PYTHON ?= python3.13
 NEWEST := $(VENV)-newest
-NEWEST_TESTS ?= $(patsubst %,tests/frontend/test_%.py,drop_in hijax plain_jax residuals) \
+NEWEST_TESTS ?= $(patsubst %,tests/frontend/test_%.py,drop_in hijax plain_jax residuals switch) \
   tests/testing/test_each_element.py tests/passes/test_recomputation.py \
   tests/runtime/test_interrupts.py tests/runtime/test_setup.py \
   tests/runtime/test_driver.py::test_xla_captures_only_the_launches_of_loops
