@@ -75,7 +75,7 @@ def missing_from(reference):
 def test_the_reference_has_every_public_name():
     reference = (ROOT / "docs/api.md").read_text(encoding="utf-8")
     assert missing_from(reference) == []
-    assert missing_from(reference.replace("bytes_written", "")) == ["Kernel: bytes_written"]
+    assert missing_from(reference.replace("bytes_written", "other")) == ["Kernel: bytes_written"]
 
 
 def test_the_reference_has_every_command_and_environment_variable():

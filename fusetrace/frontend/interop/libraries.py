@@ -84,7 +84,7 @@ class _Torch(Library):
             address = array.data_ptr()
             flags = self.wants_gradient(array), array.is_conj(), array.is_neg(), self._has_tangent(array)
             shape, strides = array.shape, array.stride()
-            if self._is_tracing() or _outgrows_storage(array, shape, strides):
+            if self._is_tracing() or array.is_nested or _outgrows_storage(array, shape, strides):
                 return 0, None
             return address, (shape, strides, array.dtype, array.device, _alignment(address), flags)
         except RuntimeError:  # It is not strided, and `place` says so.
