@@ -52,7 +52,7 @@ whose lowering writes StableHLO or a custom call, is a fallback.
 
 XLA runs these by design, on any dtype, and they are listed in `library_calls`. The bodies of control flow are ours,
 and so are [thin products](architecture.md#contractions) and [those that we fuse](matmul.md).
-[Loops](loops.md) that become one kernel are not listed, and
+[Loops](loops.md) that become one kernel are not listed, nor are small solves and stencils in any loop, and
 `sort` and `top_k` only for [very long rows](sorting.md) or complex numbers.
 
 {library}

@@ -23,6 +23,7 @@ from fusetrace.tracer.lowerings import inline_lowering, is_defined_by_a_library
 from fusetrace.tracer.opaque import FREE, LIBRARY, import_opaque
 from fusetrace.tracer.rebind import WrapBody
 from fusetrace.tracer.rules import ARRAY_RULES, TRANSPARENT_RULES
+from fusetrace.tracer.small_calls import written_out
 from fusetrace.tracer.sorting.rules import sort, top_k
 from fusetrace.tracer.sources import SourceFinder
 
@@ -65,6 +66,7 @@ class _JaxprImporter:
         self.builder = Builder()
         self.wrap_body, self.platform, self.for_sharding = wrap_body, platform, for_sharding
         self.matmul: Matmul = matmul
+        self.is_in_a_loop = False
         self.serials: Iterator[int] = count()
         self.describer = Describer()
         self._sources = SourceFinder()
@@ -128,7 +130,9 @@ class _JaxprImporter:
             if dtype.kind == "foreign":
                 raise Inexpressible(f"kernels do not handle {dtype.name} values")
         if equation.name in control_flow.RULES and not self.for_sharding:
-            return control_flow.RULES[equation.name](self.builder, equation)
+            return self._control_flow(equation)
+        if self.is_in_a_loop and self.matmul != "xla" and (ids := written_out(equation)) is not None:
+            return ids
         if equation.name in _SHARED_WITH_XLA and rules is ARRAY_RULES and not self.for_sharding:
             return _SHARED_WITH_XLA[equation.name](self.builder, equation)
         if equation.name not in rules:
@@ -136,6 +140,13 @@ class _JaxprImporter:
         if all(0 in shape for shape, _ in results):
             return [self.builder.constant(0, shape, dtype) for shape, dtype in results]
         return rules[equation.name](self.builder, equation)
+
+    def _control_flow(self, equation: Equation) -> int | Sequence[int]:
+        outside, self.is_in_a_loop = self.is_in_a_loop, self.is_in_a_loop or equation.name != "cond"
+        try:
+            return control_flow.RULES[equation.name](self.builder, equation)
+        finally:
+            self.is_in_a_loop = outside
 
     def scalar_graph(self, jaxpr: Any, dtypes: Sequence[DType]) -> Graph:
         inner = _JaxprImporter(None)
