@@ -1,10 +1,12 @@
 """Run a Python script with every `jax.jit` compiled by fusetrace, and then say what was compiled."""
 
 import argparse
+import atexit
+import contextlib
 import os
-import runpy
 import sys
 import traceback
+import types
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, get_args
@@ -33,19 +35,26 @@ def run(options: argparse.Namespace) -> int:
 
     if not options.script.is_file():
         raise SetupError(f"there is no file {options.script}")
-    script = os.fspath(options.script)
-    sys.argv, sys.path[0] = [script, *options.arguments], os.fspath(options.script.resolve().parent)
+    script = options.script.absolute()
+    sys.argv, sys.path[0] = [os.fspath(options.script), *options.arguments], os.fspath(script.resolve().parent)
     fusetrace.enable(fallback=options.fallback, matmul=options.matmul, autotune=options.autotune)
-    with keeping_account() as account:
-        try:
-            runpy.run_path(script, run_name="__main__")
-        except Exception as error:  # Even one of ours is the script's, and needs its traceback.
-            traceback.print_exception(error)
-            return 1
-        finally:
-            sys.stdout.flush()
-            print(*_lines(account), sep="\n", file=sys.stderr)
+    # The script's threads and exit handlers may still compile, and may need its module, which `runpy` would take away.
+    until_exit = contextlib.ExitStack()
+    until_exit.callback(_print, until_exit.enter_context(keeping_account()))
+    atexit.register(until_exit.close)
+    main = sys.modules["__main__"] = types.ModuleType("__main__")
+    main.__file__ = os.fspath(script)
+    try:
+        exec(compile(script.read_bytes(), script, "exec"), vars(main))
+    except Exception as error:  # Even one of ours is the script's, and needs its traceback.
+        traceback.print_exception(error)
+        return 1
     return 0
+
+
+def _print(account: Sequence["Entry"]) -> None:
+    sys.stdout.flush()
+    print(*_lines(account), sep="\n", file=sys.stderr)
 
 
 def _lines(account: Sequence["Entry"]) -> Iterator[str]:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 
 from fusetrace.display.estimates import Item
 from fusetrace.display.places import place_and_module
-from fusetrace.ir.nodes import ControlFlow, Loop, all_nodes
+from fusetrace.ir.nodes import Branch, ControlFlow, Loop, all_nodes
 from fusetrace.ir.target import Target
 from fusetrace.ir.whole_kernels import LoopKernel
 from fusetrace.ir.words import counted, listed, shortened
@@ -17,6 +17,8 @@ _CITATION = re.compile(r" at [^`]*?([^/`]+:\d+) \(`.*`\)")
 
 
 def overview(items: Sequence[Item], target: Target) -> str:
+    if not items:
+        return "Nothing runs: every result is an argument or a constant."
     total = _total(items)
     loops = [item for item in items if isinstance(item.node, Loop | LoopKernel)]
     lines = [_heading(items, target), "", "Estimated time by kind:", *_kinds(items, total)]
@@ -30,7 +32,10 @@ def _heading(items: Sequence[Item], target: Target) -> str:
     roles = [getattr(item.node, "role", "") for item in items if item.number is None]
     counts = (len(kernels), "kernel"), (roles.count("library"), "library call"), (roles.count("fallback"), "fallback")
     launches = round(sum(item.runs for item in kernels))
-    repeated = f" The kernels are launched {launches:,} times." * (launches != len(kernels))
+    repeated = f" The kernels are launched {launches:,} times." * (launches > len(kernels))
+    repeated += " Each arm of a branch is taken as equally likely." * any(
+        isinstance(each.node, Branch) for each in items
+    )
     return (
         f"{', '.join(counted(*each) for each in counts)}.{repeated} "
         f"On {target.arch} the cost model expects {_time(_total(items))}; `fusetrace.profile` measures it."

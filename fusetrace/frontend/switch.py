@@ -31,6 +31,8 @@ _JAX = tuple(path + os.sep for path in jax.__path__)
 _FUSETRACE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _LOOPS = ("scan", "while")
 """Outside any `jax.jit`, JAX compiles such a primitive as a function of its name."""
+_WRAPPERS = ("pmap.py", "checkify.py")
+"""Their functions of the user's take a name and a file of JAX's."""
 _PUBLIC_MODULES = ("jax.nn", "jax.numpy", "jax.lax", "jax.random", "jax.image", "jax.ops", "jax.scipy.special")
 
 
@@ -92,7 +94,7 @@ def _is_one_op(jaxpr: Jaxpr) -> bool:
     name, file = compat.origin_of(jaxpr)
     if not file.startswith(_JAX):
         return file.startswith(_FUSETRACE)
-    return name not in _LOOPS and not _is_exported_plain(name, file)
+    return not (name in _LOOPS or os.path.basename(file) in _WRAPPERS or _is_exported_plain(name, file))
 
 
 def _is_exported_plain(name: str, file: str) -> bool:

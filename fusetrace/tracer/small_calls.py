@@ -15,7 +15,6 @@ import jax.numpy as jnp
 from jax import lax
 
 from fusetrace.ir.dtypes import F32, F64
-from fusetrace.tracer.avals import is_complex
 from fusetrace.tracer.equation import Equation
 
 _MOST_ROWS = 6
@@ -29,7 +28,7 @@ def written_out(eq: Equation) -> Sequence[int] | None:
     if eq.name not in _DEFINITIONS or eq.dtype not in (F32, F64):
         return None
     avals = [atom.aval for atom in eq.eqn.invars]
-    if any(is_complex(aval) or aval.dtype != eq.dtype.numpy or 0 in aval.shape for aval in avals) or 0 in eq.shape:
+    if any(aval.dtype != eq.dtype.numpy or 0 in aval.shape for aval in avals) or 0 in eq.shape:
         return None
     is_small = _is_a_stencil(eq) if eq.name == "conv_general_dilated" else max(avals[0].shape[-2:]) <= _MOST_ROWS
     return eq.decompose(functools.partial(_DEFINITIONS[eq.name], **eq.params), eq.operands) if is_small else None

@@ -70,7 +70,11 @@ def test_fuzz_refuses_bad_options(words):
 def test_run_compiles_an_unchanged_script_and_gives_an_account(tmp_path):
     (tmp_path / "layers.py").write_text("import jax\n@jax.jit\ndef double(x):\n    return x * 2\n")
     script = tmp_path / "script.py"
-    script.write_text("import sys, layers\nprint(layers.double(2.0), sys.argv[1:], __name__)\nsys.exit(3)\n")
+    script.write_text(
+        "import atexit, sys, layers\n"
+        "atexit.register(lambda: print(layers.double(2.0), sys.argv[1:], sys.modules['__main__'].x))\n"
+        "x = __name__\nsys.exit(3)\n"
+    )
     command = [sys.executable, "-m", "fusetrace", "run", script, "--matmul", "x"]
     run = subprocess.run(command, cwd=Path(__file__).parents[2], text=True, capture_output=True, check=False)
     assert (run.returncode, run.stdout) == (3, "4.0 ['--matmul', 'x'] __main__\n")

@@ -132,3 +132,24 @@ def test_even_the_first_call_works_inside_torch_compile(random):
     compiled = torch.compile(lambda x: softplus(x * 2).sin(), backend="aot_eager")
     for _ in range(2):
         assert_same_gradients(compiled(x), torch.nn.functional.softplus(x * 2).sin(), [x])
+
+
+def test_a_result_that_is_not_used_adds_nothing_even_where_its_slope_is_infinite(random):
+    x = torch.zeros_like(random(4), requires_grad=True)
+    jit(lambda x: (x * 2, jnp.sqrt((x * x).sum())))(x)[0].sum().backward()
+    assert x.grad.tolist() == [2] * 4
+
+
+def test_only_what_depends_on_an_argument_is_tied_to_it(random):
+    step = jit(lambda x, unused, running: (x * 3, 0.9 * running + jax.lax.stop_gradient(x)))
+    x, unused, running = random(4), random(4), random(4).detach()
+    for _ in range(2):
+        y, running = step(x, unused, running)
+        y.sum().backward()
+    assert (x.grad.tolist(), unused.grad, running.requires_grad) == ([6] * 4, None, False)
+
+
+@pytest.mark.parametrize("transformation", [torch.func.grad, torch.func.vmap])
+def test_torch_func_is_refused_by_name(random, transformation):
+    with pytest.raises(ValueError, match=r"args\[0\] is inside a transformation of `torch.func`"):
+        transformation(jit(jnp.sum))(random(4))

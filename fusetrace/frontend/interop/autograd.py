@@ -8,6 +8,10 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.extend import core
+from jax.interpreters import ad, partial_eval
+
+from fusetrace import compat
 
 Compile = Callable[[Callable[..., Any]], Callable[..., Any]]
 """Makes a function of JAX's arrays one of PyTorch's."""
@@ -27,7 +31,10 @@ class _Trace:
 
     results: Any
     """The structure of the function's own results. The new residuals follow those."""
+    inexact: dict[int, Any]
+    """The types of the results that the pullback takes cotangents of, by their positions."""
     is_differentiable: tuple[bool, ...]
+    """For each result, whether it depends on a tensor that requires grad."""
     pullback: Any
     residuals: tuple[Any, ...]
     """The leaves of the pullback, each a `_Saved` or a constant."""
@@ -76,8 +83,11 @@ class Differentiable:
             if positions.setdefault(id(residual), len(values)) == len(values):
                 values.append(jax.random.key_data(residual) if is_key else residual)
             residuals.append(_Saved(positions[id(residual)], jax.random.key_impl(residual) if is_key else None))
-        is_differentiable = tuple(map(_is_inexact, results))
-        self.trace = _Trace(structures[-1], is_differentiable, jax.tree.structure(pullback), tuple(residuals))
+        inexact = {at: jax.typeof(result) for at, result in enumerate(results) if _is_inexact(result)}
+        backward = jax.make_jaxpr(pullback)([results[at] for at in inexact]).jaxpr
+        matters = dict(zip(inexact, _used_inputs(backward), strict=True))
+        is_differentiable = tuple(matters.get(at, False) for at in range(len(results)))
+        self.trace = _Trace(structures[-1], inexact, is_differentiable, jax.tree.structure(pullback), tuple(residuals))
         return values[len(leaves) :]
 
     def _traced_backward(self, saved: Sequence[Any], cotangents: Sequence[Any]) -> list[Any]:
@@ -90,8 +100,36 @@ class Differentiable:
             return value if residual.key_kind is None else jax.random.wrap_key_data(value, impl=residual.key_kind)
 
         pullback = self.trace.pullback.unflatten(map(restored, self.trace.residuals))
-        # PyTorch's gradient of a complex number is the conjugate of JAX's.
-        return list(map(jnp.conj, pullback(list(map(jnp.conj, cotangents)))))
+
+        def gradients(given: Sequence[Any]) -> list[Any]:
+            """A missing cotangent is no array of zeros, which would make NaN of an unused result's infinite slope."""
+            # PyTorch's gradient of a complex number is the conjugate of JAX's.
+            types = self.trace.inexact.items()
+            all_given = [ad.Zero(aval.to_ct_aval()) if given[at] is None else jnp.conj(given[at]) for at, aval in types]
+            return list(map(jnp.conj, pullback(all_given)))
+
+        return _results_or_none(gradients, cotangents)
+
+
+def _used_inputs(jaxpr: Any) -> Sequence[bool]:
+    opened, _ = compat.open_jaxpr(jaxpr)
+    used: Sequence[bool] = partial_eval.dce_jaxpr(opened, [True] * len(opened.outvars))[1]
+    return used[len(used) - len(jaxpr.invars) :]
+
+
+def _results_or_none(fn: Callable[[Any], list[Any]], argument: Any) -> list[Any]:
+    """With None for each result that does not depend on the argument. An optimiser leaves such a parameter alone."""
+    closed = jax.make_jaxpr(fn)(argument)
+    reached = set(closed.jaxpr.invars)
+
+    def is_reached(atom: Any) -> bool:
+        return not isinstance(atom, core.Literal) and atom in reached
+
+    for eqn in closed.eqns:
+        if any(map(is_reached, eqn.invars)):
+            reached.update(eqn.outvars)
+    results = core.jaxpr_as_fun(closed)(*jax.tree.leaves(argument))
+    return [result if is_reached(atom) else None for result, atom in zip(results, closed.jaxpr.outvars, strict=True)]
 
 
 def _is_inexact(value: Any) -> bool:
@@ -116,6 +154,7 @@ def _node_class(torch: Any) -> Any:
             values, trace = [*leaves, *made], call.trace
             saved, results = [values[each] for each in trace.saved], made[: len(trace.is_differentiable)]
             ctx.call, ctx.scalars = call, [None if torch.is_tensor(each) else each for each in saved]
+            ctx.set_materialize_grads(False)
             ctx.save_for_backward(*(each if torch.is_tensor(each) else None for each in saved))
             ctx.mark_non_differentiable(
                 *(x for x, has in zip(results, trace.is_differentiable, strict=True) if not has)
@@ -131,9 +170,9 @@ def _node_class(torch: Any) -> Any:
                 )
             call = ctx.call
             saved = [scalar if x is None else x for x, scalar in zip(ctx.saved_tensors, ctx.scalars, strict=True)]
-            wanted = (x for x, has in zip(given, call.trace.is_differentiable, strict=True) if has)
-            cotangents = [x.resolve_conj().resolve_neg() for x in wanted]
-            gradients = dict(zip(call.wanted, call.backward(saved, cotangents), strict=True))
+            cotangents = [None if x is None else x.resolve_conj().resolve_neg() for x in given]
+            has_any = any(x is not None for x in given)
+            gradients = dict(zip(call.wanted, call.backward(saved, cotangents), strict=True)) if has_any else {}
             return None, *map(gradients.get, range(len(ctx.needs_input_grad) - 1))
 
     return Fusetrace

@@ -76,6 +76,7 @@ class _Torch(Library):
     def __init__(self, torch: Any) -> None:
         self._torch, self._forward_ad = torch, torch.autograd.forward_ad
         self._is_tracing, self._own_types = torch._C._is_tracing, (torch.Tensor, torch.nn.Parameter)
+        self._functorch = torch._C._functorch
         self.out_of_memory = torch.cuda.OutOfMemoryError
         self.permute = lambda array, axes: array.permute(axes).detach()  # To autograd, it is then not a view.
 
@@ -100,6 +101,11 @@ class _Torch(Library):
     def place(self, array: Any) -> Placement:
         if self._is_tracing():
             raise ValueError("is being traced by `torch.jit.trace`, which cannot record fusetrace's kernels")
+        if self._functorch.is_functorch_wrapped_tensor(array) or self._functorch.is_legacy_batchedtensor(array):
+            raise ValueError(
+                "is inside a transformation of `torch.func`, which cannot enter fusetrace. "
+                "Use `jax.vmap` or `jax.grad` inside the function"
+            )
         if self._has_tangent(array):
             raise ValueError(
                 "has a forward-mode tangent, which PyTorch cannot carry through fusetrace. "

@@ -146,7 +146,7 @@ class Lowered(LoweredInJax):
         parts = [overview(self._items, self.target)] if details is False or self._bodies or not is_small else []
         if details or (details is None and is_small):
             return "\n\n".join([*parts, self._details()])
-        return f"{parts[0]}\n\n`explain(details=True)` tells of every kernel, and `explain(7)` of kernel 7."
+        return f"{parts[0]}\n\n`explain(details=True)` tells of every kernel, and `explain(n)` of kernel n."
 
     def _kernel_numbers(self, given: int | Iterable[int]) -> set[int]:
         numbers = set(map(operator.index, given if isinstance(given, Iterable) else [given]))
