@@ -114,9 +114,10 @@ def _kernel(routines: Sequence[Routine], targets: int, shares_output: bool, targ
 
 def _is_worth_reversing(routines: Sequence[Routine], target: Target) -> bool:
     """Whether its blocks pass over more than L2 keeps, and may do so in any order."""
-    moved = sum(routine.bytes_read + routine.bytes_written for routine in routines)
+    moved = sum((each.bytes_read + each.bytes_written) * each.typical_share for each in routines)
+    blocks = (each.grid.blocks * (each.typical_share if each.grid.grows else 1) for each in routines)
     is_plain = routines[0].kind in ("", "sort") and routines[0].grid.cluster == 1
-    return is_plain and 2 * moved > target.l2_bytes and all(each.grid.blocks > target.sm_count for each in routines)
+    return is_plain and 2 * moved > target.l2_bytes and min(blocks) > target.sm_count
 
 
 def _tensor_maps(routine: Routine) -> tuple[TensorMap, ...]:

@@ -59,8 +59,9 @@ def with_neighbours(
     stored: Container[int],
     may_precede: Callable[[int], bool],
     may_follow: Callable[[int], bool],
+    may_repeat: Callable[[int], bool] = lambda _: False,
 ) -> Cutout:
-    """`stored` has the nodes that other kernels make. No work is done twice, except for views and constants."""
+    """`stored` has what other kernels make. No work is done twice, except views, constants and what `may_repeat`."""
     later = _epilogue(graph, users, call, may_follow)
     exclusive, inside, inputs = {call, *later}, {call, *later}, set()
     pending = {operand for each in inside for operand in graph[each].operands} - inside
@@ -68,7 +69,7 @@ def with_neighbours(
         pending.remove(node_id := max(pending))
         node = graph[node_id]
         is_exclusive = exclusive.issuperset(users[node_id]) and node_id not in graph.outputs
-        fits = is_exclusive and len(inside) < _MOST_NODES and may_precede(node_id)
+        fits = len(inside) < _MOST_NODES and ((is_exclusive and may_precede(node_id)) or may_repeat(node_id))
         if node_id not in stored and (fits or isinstance(node, Constant | Iota | View)):
             inside.add(node_id)
             exclusive.update([node_id] * is_exclusive)

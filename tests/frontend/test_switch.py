@@ -81,7 +81,7 @@ def test_op_by_op_calls_stay_xlas(account):
 
 def test_none_of_jaxs_own_jitted_functions_is_taken_for_a_users():
     ours = []
-    for fn in (each for each in gc.get_objects() if type(each) is type(jnp.sin)):
+    for fn in (each for each in gc.get_objects() if type(each) is type(jnp.sin) and hasattr(each, "_jit_info")):
         name, _, place = fn._jit_info.fun_sourceinfo.partition(" at ")
         file = place.rpartition(":")[0]
         if file.startswith(switch._JAX) and any(fn is each for each in vars(sys.modules[fn.__module__]).values()):

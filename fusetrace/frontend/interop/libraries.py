@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from jax.extend import source_info_util
 
 from fusetrace.frontend.interop.devices import ALIGNMENT, HOST_ORDINAL, Device
 from fusetrace.ir.dtypes import DTYPES, dtype_of
@@ -173,6 +174,8 @@ def unseen_by_torch_compile(fn: Callable[..., Any], *args: Any) -> Any:
 
 def _without_dynamo() -> Callable[..., Any]:
     if not _CALLERS:  # Dynamo warns of `functools.cache`, which it does not respect.
+        # JAX's messages then point at the user's line, and not at the wrapper's.
+        source_info_util.register_exclusion(sys.modules["torch._dynamo"].eval_frame.__file__)
         _CALLERS.append(sys.modules["torch"].compiler.disable(_call))
     return _CALLERS[0]
 

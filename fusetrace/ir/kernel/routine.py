@@ -56,6 +56,8 @@ class Routine(HashedOnce):
     bytes_written: int
     kind: Literal["", "matmul", "chain", "loop", "sort"] = ""
     """For its kernel's name."""
+    typical_share: float = 1.0
+    """The middle of the range of sizes that share its text, over its own size. No other may decide that text."""
     allocations: tuple[tuple[Value, int], ...] = ()
     """Each value in shared memory with its offset in bytes, from the `shared_memory` pass on."""
     has_barriers: bool = False

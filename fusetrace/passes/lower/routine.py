@@ -12,6 +12,7 @@ from fusetrace.passes.lower.chain.routine import lower_chain
 from fusetrace.passes.lower.context import Context, array
 from fusetrace.passes.lower.matmul import lower_matmul
 from fusetrace.passes.lower.sweeps import Sweeps
+from fusetrace.passes.schedule.leading import typical_share
 
 
 def lower(addressed: Addressed | AddressedMatmul | AddressedChain, target: Target) -> Routine:
@@ -32,6 +33,7 @@ def lower(addressed: Addressed | AddressedMatmul | AddressedChain, target: Targe
         registers=scheduled.registers,
         bytes_read=scheduled.contiguity.footprint(Load),
         bytes_written=scheduled.contiguity.footprint(Store),
+        typical_share=typical_share(section) if lowering.context.grid.size else 1.0,
     )
 
 

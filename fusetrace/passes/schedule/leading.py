@@ -4,6 +4,7 @@ A section is scheduled at a *nominal* extent, which a whole range of real ones s
 stretched to fit. The index pass leaves the real extent out of the code.
 """
 
+import math
 from dataclasses import replace
 
 from fusetrace.ir.index import Var, ceil_div, of
@@ -42,17 +43,31 @@ def growing_buffers(section: Section, axis: Var) -> tuple[Buffer, ...]:
     )
 
 
+def nominal_extent(section: Section, axis: Var) -> int:
+    """It is the least extent of its range, since too much parallelism does less harm than too little."""
+    growing = growing_buffers(section, axis)
+    unit_bits = max((buffer.size * buffer.dtype.bits // axis.extent for buffer in growing), default=0)
+    extent = _SHORTEST_ROUNDED
+    while extent * _RANGE <= axis.extent and extent * unit_bits < 8 * _SATURATING_BYTES:
+        extent *= _RANGE
+    return extent
+
+
+def typical_share(section: Section) -> float:
+    """The middle of the leading extent's range, over that extent."""
+    axis = leading_axis(section)
+    if axis is None or axis.extent < _SHORTEST_ROUNDED:
+        return 1.0
+    return math.sqrt(_RANGE) * nominal_extent(section, axis) / axis.extent
+
+
 def at_nominal_extent(section: Section) -> Section | None:
     """The section as it is scheduled, or None if that is as it stands."""
     axis = leading_axis(section)
     if axis is None or axis.extent < _SHORTEST_ROUNDED:
         return None
     growing = growing_buffers(section, axis)
-    unit_bits = max((buffer.size * buffer.dtype.bits // axis.extent for buffer in growing), default=0)
-    # It is the least extent of its range, since too much parallelism does less harm than too little.
-    extent = _SHORTEST_ROUNDED
-    while extent * _RANGE <= axis.extent and extent * unit_bits < 8 * _SATURATING_BYTES:
-        extent *= _RANGE
+    extent = nominal_extent(section, axis)
     nominal = Var(axis.name, extent)
 
     def resized(buffer: Buffer) -> Buffer:

@@ -14,6 +14,8 @@ from fusetrace.passes.sorts.network import Schedule, choose_schedule, column_bit
 
 _CHEAP = 2
 """An op of so few instructions may be done again for each element that it is broadcast to."""
+_SPARSE = 8
+"""Of an array that is so many times as large as its words, a sort reads only a small part."""
 
 
 def fuse_sorts(graph: Graph, target: Target) -> Graph:
@@ -42,7 +44,12 @@ def _with_neighbours(graph: Graph, users: Sequence[Sequence[int]], call: int, st
         is_written_whole = node.dtype.bits >= 8
         return is_written_whole and (isinstance(node, Map) or (isinstance(node, Gather) and node.operands[0] < call))
 
-    return with_neighbours(graph, users, call, stored, may_precede, may_follow)
+    def may_repeat(node_id: int) -> bool:
+        """The candidates of a `top_k` are computed again, so that its long rows are never stored."""
+        node = graph[node_id]
+        return isinstance(node, Map | Pad) and node.size >= _SPARSE * size and node_id not in graph.outputs
+
+    return with_neighbours(graph, users, call, stored, may_precede, may_follow, may_repeat)
 
 
 def _is_reversal(view: View, operand: Node) -> bool:
