@@ -187,3 +187,18 @@ def test_atomics_on_bytes_stay_within_their_array(length):
         return lax.fori_loop(0, 9, lambda _, seen: seen.at[edges].max(seen[::-1]), seen)
 
     check_and_lower(search, (np.arange(length) == 3, np.arange(length) * 5 % 31))
+
+
+def test_a_branch_in_an_arm_may_overwrite_what_was_stored_before_both():
+    def loss(x, mask, number, flag, arm):
+        rest, signs, everywhere = number % 4, mask.astype(jnp.float32), number.astype(jnp.float32)
+
+        def nested(x):
+            return lax.cond(rest % 2 == 0, lambda y: jnp.where(mask, y, x + 1), lambda y: y.at[1:].set(y[:-1]), x)
+
+        arms = [nested, lambda own: x * jnp.sign(signs) - own, lambda own: everywhere + own * (flag == 1)]
+        return jnp.square(lax.pad(lax.switch(arm, arms, x), rest.astype(jnp.float32), [(4, -1, 0), (0, 0, 0)])).sum()
+
+    x = np.broadcast_to(np.arange(384, dtype=np.float32)[:, None] % 7, (384, 32))
+    target = ft.Target(sm_count=2, threads_per_sm=128, threads_per_block=64, l2_bytes=65536, bytes_per_us=300.0)
+    check_and_lower(jax.value_and_grad(loss), (x, x > 2, *np.int32([5, 1, 0])), target=target)

@@ -33,8 +33,8 @@ _KERNEL_FLAGS = (
     "-fno-math-errno",
     # A unique symbol would stop the object from ever being unloaded.
     "-fno-gnu-unique",
-    # Half of a thread's stack in scheduler.cc.
-    "-Werror=frame-larger-than=262144",
+    # Three quarters of a thread's stack in scheduler.cc.
+    "-Werror=frame-larger-than=393216",
     # Less to write and to link.
     "-fno-asynchronous-unwind-tables",
     "-fno-stack-protector",

@@ -268,7 +268,7 @@ class _Lowering:
             return emitter.branch(is_taken, functools.partial(take, arms[number]), lambda: choose_from(number + 1))
 
         self._keep((each for each in results if each is not None and each not in stored), choose_from(0))
-        memory.holders = {at: each for at, each in before.items() if all(arm[at] == each for arm in afterwards)}
+        memory.holders = {at: each for at, each in before.items() if all(arm.get(at) == each for arm in afterwards)}
         for result, home in stored.items():
             self._name(result, home)
 
