@@ -7,6 +7,7 @@ from textwrap import indent
 from typing import Any
 
 from fusetrace.display.estimates import bytes_read_again
+from fusetrace.display.overview import NOTHING_RUNS
 from fusetrace.display.widths import why_narrow
 from fusetrace.ir.addressed import Addressed, AddressedChain, AddressedMatmul
 from fusetrace.ir.analyses import VECTOR_BITS, ByteRange, byte_range, joint_footprint
@@ -111,7 +112,7 @@ class _Explainer:
     def _summary(self) -> str:
         roles = Counter(node.role for node in self.graph.nodes if isinstance(node, Call))
         if not self.launches and not roles["library"] and not roles["fallback"]:
-            return "Nothing runs: every result is an argument or a constant."
+            return NOTHING_RUNS
         counts = (len(self.launches), "kernel"), (roles["library"], "library call"), (roles["fallback"], "fallback")
         text = ", ".join(counted(*each) for each in counts) + "."
         if not (least := self._least_bytes()):

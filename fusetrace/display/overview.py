@@ -10,6 +10,8 @@ from fusetrace.ir.target import Target
 from fusetrace.ir.whole_kernels import LoopKernel
 from fusetrace.ir.words import counted, listed, shortened
 
+NOTHING_RUNS = "Nothing runs: every result is an argument or a constant."
+
 _MOST_KINDS, _MOST_LOOPS, _MOST_LINES = 9, 5, 8
 _LONGEST_TEXT = 110
 _CITATION = re.compile(r" at [^`]*?([^/`]+:\d+) \(`.*`\)")
@@ -18,7 +20,7 @@ _CITATION = re.compile(r" at [^`]*?([^/`]+:\d+) \(`.*`\)")
 
 def overview(items: Sequence[Item], target: Target) -> str:
     if not items:
-        return "Nothing runs: every result is an argument or a constant."
+        return NOTHING_RUNS
     total = _total(items)
     loops = [item for item in items if isinstance(item.node, Loop | LoopKernel)]
     lines = [_heading(items, target), "", "Estimated time by kind:", *_kinds(items, total)]

@@ -21,12 +21,17 @@ _SPARSE = 8
 def fuse_sorts(graph: Graph, target: Target) -> Graph:
     def add(builder: Builder, node: Sort, cutout: Cutout, inputs: Sequence[int]) -> Sequence[int] | str:
         (words,) = (cutout.work[each.operands[0]] for each in cutout.work.nodes if isinstance(each, Sort))
-        schedule = choose_schedule(words.size // words.shape[-1], words.shape[-1], words.dtype.bits // 8, target)
+        schedule = choose_schedule(*_sizes(words), target)
         if schedule is None or len(inputs) + len(cutout.outputs) > min(MOST_BUFFERS, target.buffers_per_launch) - 2:
             return "a kernel of this GPU has no room for it"
         return _add_kernels(builder, cutout.work, inputs, schedule, target)
 
     return fused_with_neighbours(graph, Sort, _with_neighbours, add)
+
+
+def _sizes(words: Node) -> tuple[int, int, int]:
+    """The number of rows, their length, and the bytes of a word."""
+    return words.size // words.shape[-1], words.shape[-1], words.dtype.bits // 8
 
 
 def _with_neighbours(graph: Graph, users: Sequence[Sequence[int]], call: int, stored: Container[int]) -> Cutout:
@@ -62,7 +67,6 @@ def _add_kernels(builder: Builder, work: Graph, inputs: Sequence[int], schedule:
     assert isinstance(sort, Sort)
     (words,), values = sort.operands, dict(enumerate(inputs))
     padded = Node(shape=(*work[words].shape[:-1], 1 << column_bits(work[words].shape[-1])), dtype=work[words].dtype)
-    sizes = work[words].size // work[words].shape[-1], work[words].shape[-1], work[words].dtype.bits // 8
     for number, run in enumerate(schedule.kernels):
         is_first, is_last = number == 0, number == len(schedule.kernels) - 1
         nodes = [*work.nodes, Result(shape=padded.shape, dtype=padded.dtype, operands=(call,), position=0)]
@@ -79,7 +83,7 @@ def _add_kernels(builder: Builder, work: Graph, inputs: Sequence[int], schedule:
             role="kernel", params="", serial=sort.serial, stages=run.stages, tile_bits=run.bits,
             work=cut_out(Graph(tuple(nodes), ()), own, [each for each in needed if each not in own], outputs),
             register_bits=schedule.register_bits, aliases=() if is_first or is_last else ((0, 0),),
-            microseconds=sort_time(schedule._replace(kernels=(run,)), *sizes, target),
+            microseconds=sort_time(schedule._replace(kernels=(run,)), *_sizes(work[words]), target),
             reason=f"pass {number + 1} of {len(schedule.kernels)} of a sort of rows of {work[words].shape[-1]:,}",
         )  # fmt: skip
         launch = builder.add(kernel)
