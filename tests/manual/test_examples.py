@@ -25,7 +25,7 @@ def test_the_training_script_learns():
 
 
 def write_a_tiny_llama(folder):
-    safetensors, tokenizers = pytest.importorskip("safetensors.numpy"), pytest.importorskip("tokenizers")
+    safetensors, tokenizers = pytest.importorskip("safetensors.numpy"), pytest.importorskip("tokenizers", "1")
     letters = dict(zip(" abcdefghijklmnopqrstuvwxyz?", range(28), strict=True))
     tokenizers.Tokenizer(tokenizers.models.BPE(letters, [], unk_token="?")).save(str(folder / "tokenizer.json"))
     sizes = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "num_key_value_heads": 1}

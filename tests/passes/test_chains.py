@@ -12,7 +12,7 @@ import fusetrace as ft
 from fusetrace.frontend.compilation.compiler import plan_of
 from fusetrace.ir.chain import Chain
 from fusetrace.ir.interpreter import interpret
-from fusetrace.ir.nodes import Graph
+from fusetrace.ir.nodes import Graph, Map
 from fusetrace.ir.plan import Launch
 from fusetrace.passes.chains.form import form_chains
 from fusetrace.passes.control_flow.carries import input_count
@@ -286,3 +286,23 @@ def test_a_factor_of_a_summed_square_is_not_fetched_for_the_steps():
 def test_matmul_xla_leaves_attention_alone():
     specs = [jax.ShapeDtypeStruct(shape, bf16) for shape in qkv(queries=1024)]
     assert ft.jit(causal(-1e9), matmul="xla").lower(*specs).library_calls == ["dot_general"] * 2
+
+
+def test_the_gradient_of_a_shift_of_whole_rows_cancels():
+    def fn(q, k, v, shifts):
+        scores = jnp.dot(q, k.T, preferred_element_type=f32) / 8 + shifts
+        return jax.nn.softmax(jnp.where(jnp.tri(100, dtype=bool), scores, -1e4)).astype(v.dtype) @ v
+
+    case = Case(fn, (*[(100, 64)] * 3, (100, 1)))
+    *_, of_shifts = jax.tree.leaves(ft.jit(case.training, matmul="fusetrace")((), *case.arguments()))
+    assert np.abs(np.asarray(of_shifts, f32)).max() < 1e-4
+
+
+def test_weights_that_another_chain_reads_are_made_with_their_own_totals():
+    def loss(q, k, v):
+        weights = jax.nn.softmax(jnp.einsum("bhqd,bhkd->bhqk", q, k))
+        return jnp.square(jnp.einsum("bhqk,bhke->bhqe", weights, v).astype(f32)).sum()
+
+    q, k = (jax.ShapeDtypeStruct((1, 2, length, 128), f16) for length in (257, 65))
+    graph = ft.jit(jax.value_and_grad(loss, (0, 1, 2)), matmul="fusetrace").lower(q, k, k).stages["chains"]
+    assert not any(isinstance(node, Map) and node.op == "exp" and node.size == 2 * 257 * 65 for node in graph.nodes)

@@ -155,7 +155,7 @@ class _Lifter:
 
     def _exports(self, node_id: int, at: Coordinates, value: int, inside: set[int]) -> list[Export]:
         """The kernel stores the value in the type and the order of the last. Another chain may read an earlier one."""
-        graph, path, exports = self._graph, self._onward(node_id, at, inside), []
+        graph, path, exports = self._graph, self._viewed(node_id) | self._onward(node_id, at, inside), []
         for dtype in dict.fromkeys(graph[each].dtype for each in path):
             value = self.values.convert(value, dtype)
         for each, own in path.items():
@@ -163,6 +163,13 @@ class _Lifter:
                 raise obstacle_at(graph[node_id], "has axes that cut across those of the product")
             exports += [Export(each, value, axes)] * (graph[each].dtype == self.values[value].dtype)
         return exports
+
+    def _viewed(self, node_id: int) -> dict[int, Coordinates]:
+        """The nodes of the square that this one is a view of, from the first. Other chains read through views."""
+        node, at = self._graph[node_id], self._region.at
+        if not (isinstance(node, View) and node_id in at and node.operands[0] in at):
+            return {}
+        return self._viewed(node.operands[0]) | {node.operands[0]: at[node.operands[0]]}
 
     def _onward(self, node_id: int, at: Coordinates, inside: set[int]) -> dict[int, Coordinates]:
         """The node, and the views and narrowing casts that alone read it."""

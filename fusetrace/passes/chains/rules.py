@@ -154,6 +154,8 @@ def move_factors_out(values: Values, roots: Sequence[int]) -> list[int]:
         is_float16 = isinstance(value, DotValue) and value.formats[0] == F16
         if is_float16 and (not _exponentials(values, factors) or _has_small_total(values, factoriser, outside.thin)):
             outside = Factors()  # They may be what keeps the terms within float16's range.
+        if is_float16 and abs(outside.constant) > 1:
+            outside = replace(outside, constant=1.0)  # Without it, more of the terms would be subnormal.
         total = values.like(value, values, [factoriser.built(factors.without(outside)), *operands[1:]])
         scaled = values.map("mul", total, factoriser.built(outside))
         if not (factors.masks and outside.thin):
@@ -209,9 +211,11 @@ def swap_sums(values: Values, roots: Sequence[int]) -> list[int]:
     The new inner sum is usually one that the program has anyway, and the outer one is thin.
     """
     factoriser = Factoriser(values)
+    sums = [each for each in values.upstream(roots) if _is_sum_over_the_square(values, values[each])]
+    kept = {values[each] for each in sums if any(_must_cancel_in(values, factoriser, each, later) for later in sums)}
 
     def rule(value: Value, operands: list[int]) -> int:
-        if isinstance(value, ReduceValue) and value.reducer.is_sum and values.is_of_sources[operands[0]]:
+        if isinstance(value, ReduceValue) and _is_sum_over_the_square(values, value) and value not in kept:
             factors = factoriser.of(operands[0])
             for source in (each for each in factors.square if is_source(values[each])):
                 weight = factoriser.built(factors.without(Factors(square=Counter([source]))))
@@ -242,6 +246,22 @@ def swap_sums(values: Values, roots: Sequence[int]) -> list[int]:
         return values.map("select", has_any, values.map("mul", result, values.map("div", whole, rounded)), result)
 
     return values.rewritten(roots, rule)
+
+
+def _is_sum_over_the_square(values: Values, value: Value) -> bool:
+    return isinstance(value, ReduceValue) and value.reducer.is_sum and values.is_of_sources[value.operands[0]]
+
+
+def _must_cancel_in(values: Values, factoriser: Factoriser, mean: int, later: int) -> bool:
+    """Whether the later sum is `sum(w * (x - mean))`, along the same axes.
+
+    That is about zero. A swapped mean has other roundings than these terms, and its error would be all that is left.
+    """
+    if not set(axes_of(values[mean])) <= set(axes_of(values[later])):
+        return False
+    factors = factoriser.of(values[later].operands[0])
+    others = list((factors.square - Counter(_exponentials(values, factors))).elements())
+    return len(others) == 1 and mean in values.upstream(others)
 
 
 def _rounded(values: Values, operand: int, dtype: DType) -> int:

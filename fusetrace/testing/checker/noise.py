@@ -150,6 +150,9 @@ class Noise(NamedTuple):
         # Rounded at another scale, a value is as far off as at its own, but independently. Here 0.72 is the mean ulp.
         info = jnp.finfo(dtype)
         ulp = jnp.maximum(0.72 * float(info.eps) * jnp.abs(x), float(info.smallest_subnormal))
+        # Each tile has a scale of its own, so in some draws of wide noise equal values part.
+        by_place = _draw(_places(x), self._key("tile"))
+        draw = jnp.where((self.wide > 0) & (self.seed & 16 != 0), by_place, draw)
         elsewhere = jnp.where(x == 0, x, x + ulp * draw * (self.seed & 6 != 6))
         return jnp.where(self.chained & may_vary & jnp.isfinite(rounded), elsewhere, rounded)
 
@@ -163,10 +166,10 @@ class Noise(NamedTuple):
         moved = self._move(result, jnp.where(exact, 0, _epsilon(dtype) * ulps), name, axes)
         if name in _ADDITIONS and dtype.kind != "c":
             moved = self._either_zero(moved, operands[0] == 0)
-        if name == "mul" and self.chained is not None:  # A chain computes no product that a mask makes zero.
-            moved = self._either_zero(moved, self.chained)
         # The product of two 16-bit floats is exact in float32, yet its rounding is still the compiler's choice.
-        return self.round(moved, dtype, ~(exact & _is_integer(result)))
+        rounded = self.round(moved, dtype, ~(exact & _is_integer(result)))
+        # A chain computes no product that a mask makes zero.
+        return self._either_zero(rounded, self.chained) if name == "mul" and self.chained is not None else rounded
 
     def _accumulate(self, eqn: Any, operands: Sequence[Any], compute: Compute) -> Any:
         """A sum or a long product, whose terms a compiler may take in any order."""
@@ -186,6 +189,8 @@ class Noise(NamedTuple):
         coarse = share * _TF32_EPS if _may_use_tf32(eqn) else 0.0
         if self.chained is not None and name == "dot_general":
             operands = self._in_the_narrower_type(eqn, operands)
+            if _may_use_tf32(eqn) or any(atom.aval.dtype in (jnp.bfloat16, jnp.float16) for atom in eqn.invars):
+                operands = self._with_dropped_corrections(operands)
         largest = jnp.where(coarse > 0, 2 / _TF32_EPS, _NOT_AN_INTEGER)
         # If all terms are integers and their sizes add up to one that the type holds, so does every partial sum.
         bound = total(lambda x: jnp.where(_is_integer(x) & (_size(x) <= largest), _size(x), _NOT_AN_INTEGER))
@@ -216,6 +221,18 @@ class Noise(NamedTuple):
             jnp.where(self.chained, self.round(x, narrow), x) if atom.aval.dtype == wide else x for x, atom in pairs
         ]
 
+    def _with_dropped_corrections(self, operands: Sequence[Any]) -> list[Any]:
+        """A chain drops sums that are zero in real arithmetic, such as the gradient of a softmax's maximum.
+
+        In a row with one weight of nearly 1, that sum takes back the float32 errors of terms far larger than the row's.
+        """
+        share = jnp.where(self.chained, self.wide * 4 * _FLOAT32_EPS, 0)
+
+        def moved(x: Any) -> Any:
+            return self._move(x, jnp.where(_is_integer(x), 0, share * _largest(_size(x))), "correction")
+
+        return [moved(x) if is_inexact(x) else x for x in operands]
+
     def _shake_operands(self, eqn: Any, operands: Sequence[Any], coarse: Any = 0.0) -> list[Any]:
         """Each float moves by a few epsilons of itself, and by `coarse` times itself besides."""
         name = eqn.primitive.name
@@ -240,9 +257,8 @@ class Noise(NamedTuple):
         if x.dtype.kind == "c":
             return x
         # The first two draws give all zeros one sign. Later ones give each its own, so that their products get both.
-        places = jnp.arange(x.size, dtype=x.dtype).reshape(x.shape)
         is_odd = self.seed & 1 == 1
-        is_negative = jnp.where(self.seed < 2, is_odd, _draw(places + is_odd / 2, self._key("zero")) < 0)
+        is_negative = jnp.where(self.seed < 2, is_odd, _draw(_places(x) + is_odd / 2, self._key("zero")) < 0)
         return jnp.where(where & (x == 0) & (self.wide > 0), jnp.where(is_negative, -0.0, 0.0), x)
 
     def _key(self, salt: str) -> Any:
@@ -326,6 +342,10 @@ def _size(x: Any) -> Any:
 
 def _largest(sizes: Any) -> Any:
     return jnp.max(sizes, initial=0, where=jnp.isfinite(sizes))
+
+
+def _places(x: Any) -> Any:
+    return jnp.arange(x.size, dtype=x.dtype).reshape(x.shape)
 
 
 def _is_integer(x: Any) -> Any:

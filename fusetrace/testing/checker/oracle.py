@@ -142,7 +142,7 @@ class Oracle:
         # These use YNNPACK. A NaN that it drops must not excuse one that we drop.
         jitted, precise = self._jitted[number], self._precise[number]
         surely_nan = (jitted != jitted) & (precise != precise)
-        yield [np.where(surely_nan, jitted, self._jitted_by_default[number])]
+        yield [np.where(surely_nan, jitted, results[number]) for results in self._jitted_by_default]
         yield [np.where(surely_nan, jitted, self._op_by_op[number])]
         # A library call is XLA's work, and a GPU's may be several times less accurate than the CPU's.
         if device is not None and has_rounding_library_call(self._jaxpr):
@@ -169,10 +169,18 @@ class Oracle:
         return [f"result{jax.tree_util.keystr(path)}" for path, _ in jax.tree.leaves_with_path(self._expected)]
 
     @functools.cached_property
-    def _jitted_by_default(self) -> list[Array]:
-        """Its matmuls are those that the emulator's programs get, and some of them accumulate in bfloat16."""
-        with jax.default_device(self._cpu):
-            return _on_host(jax.jit(self._fn)(*self._args))
+    def _jitted_by_default(self) -> list[list[Array]]:
+        """Its matmuls are those that the emulator's programs get, and some of them accumulate in bfloat16.
+
+        It gives no results if XLA forms a product that the CPU has no code for.
+        """
+        try:
+            with jax.default_device(self._cpu):
+                return [_on_host(jax.jit(self._fn)(*self._args))]
+        except jax.errors.JaxRuntimeError as error:
+            if "UNIMPLEMENTED" not in str(error):
+                raise
+            return []
 
     @functools.cached_property
     def _op_by_op(self) -> list[Array]:
