@@ -5,9 +5,10 @@ nodes, and fuses with what makes its operands. Any other becomes a plain, perhap
 that XLA need transpose neither an operand that our kernels make nor the result. The segmenter decides who runs it.
 """
 
+import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from jax import lax
@@ -33,6 +34,7 @@ from fusetrace.ir.reducers import simple
 from fusetrace.ir.target import Target
 from fusetrace.ir.tensor_cores import operand_formats
 from fusetrace.passes.simplify import rewrite
+from fusetrace.passes.split_sums import in_parts, is_read_by_a_kernel, part_count
 
 THIN = 8
 """The most rows, columns or terms of a thin contraction."""
@@ -82,9 +84,23 @@ def place_contractions(graph: Graph, target: Target) -> Graph:
         node = with_result_axes(node, wanted)
         groups = _Groups.of(builder, node)
         is_shared = any(len(users[each]) > 1 and graph[each].size >= _LARGE for each in graph[old_id].operands)
-        is_thin = _is_thin(builder, node, groups, is_shared)
-        placed = as_sum(builder, node) if is_thin else _as_matrix_product(builder, node, groups)
+        if _is_thin(builder, node, groups, is_shared):
+            placed = as_sum(builder, node)
+        else:
+            placed = _as_matrix_product(builder, node, groups, functools.partial(add_product, builder, old_id))
         return builder.transpose(placed, [wanted.index(axis) for axis in range(len(wanted))])
+
+    def add_product(builder: Builder, old_id: int, product: Contract) -> int:
+        parts, weights = (
+            part_count(builder, product, target),
+            max(product.operands, key=lambda each: builder[each].size),
+        )
+        # XLA merges the products of one operand, such as a layer's queries, keys and values, which gives it more tiles.
+        smaller = min(graph[old_id].operands, key=lambda each: graph[each].size)
+        is_alone = sum(isinstance(graph[user], Contract) for user in users[smaller]) == 1
+        if parts > 1 and is_alone and _is_stored(builder, weights) and is_read_by_a_kernel(graph, users, old_id):
+            return in_parts(builder, product, parts)
+        return builder.add(product)
 
     return rewrite(graph, rule)
 
@@ -191,7 +207,7 @@ def _order_in_memory(builder: Builder, operand: int, loops: Sequence[int]) -> li
     return sorted(loops, key=lambda loop: -(steps[loop] or math.inf))
 
 
-def _as_matrix_product(builder: Builder, node: Contract, groups: _Groups) -> int:
+def _as_matrix_product(builder: Builder, node: Contract, groups: _Groups, add: Callable[[Contract], int]) -> int:
     """Each group of loops is merged into one axis, in the order of the array that it would cost most to reorder."""
     wanted = list(range(len(node.shape)))
     orders = [_order_in_memory(builder, each, loops) for each, loops in zip(node.operands, node.loops, strict=True)]
@@ -216,7 +232,7 @@ def _as_matrix_product(builder: Builder, node: Contract, groups: _Groups) -> int
         operands.append(builder.reshape(transposed, [groups.size(group) for _, group in layout]))
         loops.append(tuple(loop for loop, _ in layout))
     shape = tuple(map(groups.size, parts))
-    product = builder.add(replace(node, shape=shape, operands=tuple(operands), loops=(loops[0], loops[1])))
+    product = add(replace(node, shape=shape, operands=tuple(operands), loops=(loops[0], loops[1])))
     made = [loop for part in parts for loop in part]
     unmerged = builder.reshape(product, [groups.extents[loop] for loop in made])
     return builder.transpose(unmerged, [made.index(loop) for loop in range(len(node.shape))])

@@ -1,5 +1,7 @@
 """Matrix products: which are ours, and how the others are handed to XLA."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -76,3 +78,18 @@ def test_operands_of_two_types_are_cast_to_an_integer_result():
         return lax.dot(x, y, preferred_element_type=jnp.int32)
 
     assert ft.jit(fn)(jnp.array([1.5, 2.5]), jnp.array([2, 2])) == 6
+
+
+@pytest.mark.parametrize("spelling", ["mk,kn->mn", "km,nk->nm"])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_the_reader_of_a_product_with_few_rows_adds_the_parts_of_its_sum(spelling, dtype, rng):
+    def fn(a, b):
+        return jnp.maximum(jnp.einsum(spelling, a, b), 0)
+
+    extents = {"m": 20, "n": 70, "k": 768}
+    shapes = [[extents[letter] for letter in operand] for operand in spelling.partition("->")[0].split(",")]
+    a, b = (rng.integers(-2, 3, shape).astype(jnp.dtype(dtype)) for shape in shapes)
+    np.testing.assert_array_equal(ft.jit(fn)(a, b), jax.jit(fn)(a, b), strict=True)
+    low = ft.jit(fn).lower(a, b, target="sm_90")
+    assert [kernel.bytes_read for kernel in low.kernels] == [6 * 20 * 70 * 4]
+    assert not ft.jit(functools.partial(jnp.einsum, spelling)).lower(a, b, target="sm_90").kernels

@@ -105,6 +105,18 @@ def test_a_histogram_is_spread_over_copies(rng):
     assert [node.shape for node in scatters] == [(256, 7), (256, 9)]
 
 
+@pytest.mark.parametrize(("segments", "replicas"), [(30, 8), (1000, 1)])
+def test_the_members_of_a_vmap_add_to_neighbouring_elements(segments, replicas, rng):
+    def fn(start, rows, ids):
+        return jax.vmap(lambda start, row: start.at[ids].add(row))(start, rows)
+
+    start, rows = (rng.integers(-4, 5, (8, count)).astype(np.float32) for count in (segments, 5000))
+    ids = rng.integers(-2, segments + 2, 5000, np.int32)
+    check(fn, start, rows, ids, exact=True)
+    graph = ft.jit(fn).lower(start, rows, ids).stages["updates"]
+    assert [node.shape for node in graph.nodes if isinstance(node, Scatter)] == [(replicas, segments, 8)]
+
+
 def test_the_gradient_of_setting_rows_numbers_only_the_rows(rng):
     def loss(rows, ids, weights):
         return (jnp.zeros_like(weights).at[ids].set(rows) * weights).sum()

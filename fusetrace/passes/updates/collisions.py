@@ -1,12 +1,13 @@
 """Cheaper forms of the scatters whose updates may collide."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 
 from fusetrace.ir.builder import Builder
 from fusetrace.ir.dtypes import F32, I32
 from fusetrace.ir.index import ZERO, Index, flatten, of, unflatten
-from fusetrace.ir.nodes import Gather, Scatter, axis_vars, coordinates, plain_monoid, position_var
+from fusetrace.ir.nodes import Gather, Scatter, Shape, axis_vars, coordinates, plain_monoid, position_var
 from fusetrace.ir.reducers import simple
 from fusetrace.ir.target import KIB
 from fusetrace.passes.simplify.shapes import only_axes, varying_axes
@@ -18,6 +19,8 @@ _SPREAD_BYTES = 512 * KIB
 _MOST_REPLICAS = 256
 _UPDATES_PER_ELEMENT = 16
 """What each replica must still take, for filling and folding it to cost little."""
+_UPDATES_TO_REORDER = 4
+"""Likewise for a single copy, which only has another order of axes."""
 _LEAST_UPDATES = 1 << 15
 
 
@@ -66,25 +69,40 @@ def as_gather(builder: Builder, node: Scatter) -> int | None:
 
 
 def with_replicas(builder: Builder, node: Scatter) -> int | None:
-    """Many updates of a small array, as in a histogram, take turns among copies of it, which are then folded."""
+    """Many updates of a small array, as in a histogram, take turns among copies of it, which are then folded.
+
+    In the copies each window is contiguous, so that its updates share an atomic. A `vmap` leaves them far apart.
+    """
     target, updates, *others = node.operands
     op, numbering = node.combiner and plain_monoid(node.combiner), _numbering_axes(builder, node)
     shape, count = builder[updates].shape, builder[updates].size
     if not op or not numbering or count < _LEAST_UPDATES or node.dtype.bits < 16:
         return None
-    longest = max(numbering, key=shape.__getitem__)
+    longest, order = max(numbering, key=shape.__getitem__), _windows_last(node, shape, numbering)
     most = min(
         _MOST_REPLICAS, _SPREAD_BYTES // node.nbytes, count // (_UPDATES_PER_ELEMENT * node.size), shape[longest]
     )
-    if most < 4:
+    if most < 4 and (order == sorted(order) or count < _UPDATES_TO_REORDER * node.size):
         return None
-    replicas = 1 << most.bit_length() - 1
+    replicas = 1 << max(most, 1).bit_length() - 1
     dtype = F32 if node.dtype.is_float and node.dtype.bits < 32 else node.dtype
     reducer = simple(op, dtype)
-    empty = builder.add(replace(reducer.identities[0], shape=(replicas, *node.shape)))
+    empty = builder.add(replace(reducer.identities[0], shape=(replicas, *(node.shape[axis] for axis in order))))
     spread = replace(
         node, shape=builder[empty].shape, dtype=dtype, operands=(empty, builder.convert(updates, dtype), *others),
-        index=(coordinates(shape)[longest] % replicas, *node.index), combiner=reducer.body,
+        index=(coordinates(shape)[longest] % replicas, *(node.index[axis] for axis in order)), combiner=reducer.body,
     )  # fmt: skip
-    (total,) = builder.reduce(reducer, [builder.add(spread)], [0])
+    (folded,) = builder.reduce(reducer, [builder.add(spread)], [0])
+    total = builder.transpose(folded, [order.index(axis) for axis in range(len(order))])
     return builder.convert(builder.map(op, builder.convert(target, dtype), total), node.dtype)
+
+
+def _windows_last(node: Scatter, updates_shape: Shape, numbering: Sequence[int]) -> list[int]:
+    """The target's axes, with those that run within a window last if the innermost is none of them."""
+    own = axis_vars(updates_shape)
+    within = {var for axis, var in enumerate(own) if axis not in numbering}
+    windows = [axis for axis, index in enumerate(node.index) if index.variables and index.variables <= within]
+    axes = list(range(len(node.shape)))
+    if max((axis for axis in axes if node.shape[axis] > 1), default=None) in windows:
+        return axes
+    return sorted(axes, key=windows.__contains__)
