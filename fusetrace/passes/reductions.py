@@ -30,6 +30,7 @@ from fusetrace.ir.nodes import (
     coordinates,
 )
 from fusetrace.ir.target import Target
+from fusetrace.passes.arithmetic import is_shared
 from fusetrace.passes.ranges import is_maximum, is_mean, is_never_infinite
 from fusetrace.passes.simplify import rewrite
 from fusetrace.passes.simplify.shapes import only_axes, varying_axes
@@ -57,7 +58,22 @@ def merge_reductions(graph: Graph, target: Target) -> Graph:
                 merged = _move_factors_out(builder, node, history)
         return builder.add(node) if merged is None else merged
 
-    return _sum_batch_axes_last(rewrite(graph, rule))
+    return _sum_batch_axes_last(_with_running_maxima(rewrite(graph, rule)))
+
+
+def _with_running_maxima(graph: Graph) -> Graph:
+    """A sum of exponentials finds its terms' maximum on the way, so that needs no reduction of its own."""
+    sums = (node for node in graph.nodes if isinstance(node, Reduce) and node.reducer.name == "max_and_sum_exp")
+    reducer_of = {(node.operands[:1], node.axes): node.reducer for node in sums}
+
+    def rule(builder: Builder, old_id: int, node: Node) -> int:
+        if not (isinstance(node, Reduce) and node.reducer.op == "max"):
+            return builder.add(node)
+        if (reducer := reducer_of.get((graph[old_id].operands, node.axes))) is None:
+            return builder.add(node)
+        return builder.reduce(reducer, [*node.operands, builder.full_like(node.operands[0], 1)], node.axes)[0]
+
+    return rewrite(graph, rule) if reducer_of else graph
 
 
 def _sum_batch_axes_last(graph: Graph) -> Graph:
@@ -97,6 +113,8 @@ class _History:
         self.after_sum: list[bool] = []
         self.is_of_a_product: list[bool] = []
         """It is made from a contraction's result, element by element."""
+        self.is_in_memory: list[bool] = []
+        """It is made from an array of about its own size, and not only from broadcasts, as pairwise distances are."""
 
     def catch_up(self, builder: Builder) -> None:
         for node in builder.nodes[len(self.depth) :]:
@@ -104,6 +122,7 @@ class _History:
             depth = max((self.depth[operand] for operand in operands), default=0)
             inherits = isinstance(node, Map | View) and any(self.is_of_a_product[each] for each in operands)
             self.is_of_a_product.append(inherits or isinstance(node, Contract))
+            self.is_in_memory.append(self._reads_in_full(node))
             if isinstance(node, Fold):
                 self.depth.append(depth + 1)
                 self.after_sum.append(node.reducer.op not in ("max", "min"))
@@ -111,16 +130,26 @@ class _History:
                 self.depth.append(depth)
                 self.after_sum.append(all(self.after_sum[each] for each in operands if self.depth[each] == depth))
 
+    def _reads_in_full(self, node: Node) -> bool:
+        if isinstance(node, View) and is_shared(node):
+            return False
+        if isinstance(node, Map | View | Reduce):
+            return any(self.is_in_memory[each] for each in node.operands)
+        return not isinstance(node, Constant | Iota)
+
 
 def _stays_on_chip(builder: Builder, node: Reduce, history: _History, target: Target) -> bool:
     """Whether clusters that each hold whole rows in registers can exist, and can fill the GPU.
 
-    Long rows of a matrix product are taken not to. Its kernel can reduce them a tile at a time, but only once.
+    Long rows of a matrix product are taken not to. Its kernel can reduce them a tile at a time, but only once. Nor do
+    long rows that are computed from small arrays: those take the registers, so each pass computes the rows again.
     """
     operand, axes = builder[node.operands[0]], node.axes
     if history.is_of_a_product[node.operands[0]] and operand.size // node.size > target.registers_per_sm // 4:
         return False
     row = math.prod(operand.shape[axis] for axis in axes)
+    if row > target.threads_per_block and not history.is_in_memory[node.operands[0]]:
+        return False
     together = min(_COALESCED_RUN, math.prod(operand.shape[max(axes) + 1 :]))
     per_block = target.registers_per_sm // 2
     if row * together > per_block * target.cluster_size:

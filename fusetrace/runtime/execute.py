@@ -1,6 +1,7 @@
 """Runs a plan on JAX arrays. Under a trace, this stages its launches and library calls."""
 
 import functools
+import math
 from collections.abc import Container, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
@@ -102,22 +103,26 @@ def _run_bodies(
         for each in node.operands
     ]
     if isinstance(node, Loop):
-        complex_outputs, unroll = complex_positions(operands[: node.carry_count]), _trips_at_a_time(bodies[0])
+        complex_outputs = complex_positions(operands[: node.carry_count])
+        unroll = _trips_at_a_time(bodies[0], node.trips) if node.trips else 1
     else:
         complex_outputs, unroll = complex_results(graph, node_id, as_complexes), 1
     runs = [functools.partial(_run, body, backend, direction, complex_outputs) for body in bodies]
     return run_control_flow(node, operands, runs, unroll)
 
 
-def _trips_at_a_time(body: Plan) -> int:
+def _trips_at_a_time(body: Plan, trips: int) -> int:
     """How many trips of a counted loop to put into the body of XLA's.
 
     That spares the host and XLA's own counter. And with two or more, a carry that cannot be updated in place goes
-    back and forth between two buffers, where XLA would otherwise copy it after each trip.
+    back and forth between two buffers, where XLA would otherwise copy it after each trip. But before a call starts,
+    XLA gives each launch in its body the call's addresses, which costs about as much as one of its own trips.
     """
     work = sum(isinstance(step, Launch) or isinstance(body.graph[step.node], Call) for step in body.steps)
-    has_control_flow = bool(body.bodies)
-    return 1 if has_control_flow else max(1, min(_MOST_TRIPS_AT_A_TIME, _MOST_UNROLLED_STEPS // max(work, 1)))
+    if body.bodies or not work:
+        return 1
+    balanced = 2 * math.ceil(math.sqrt(trips / work) / 2)
+    return max(1, min(balanced, _MOST_TRIPS_AT_A_TIME, _MOST_UNROLLED_STEPS // work))
 
 
 def _named(scopes: Sequence[str]) -> AbstractContextManager[Any]:

@@ -9,6 +9,7 @@ import optax
 import pytest
 
 import fusetrace as ft
+from fusetrace.ir.nodes import Reduce
 from fusetrace.runtime.backends import resolve_backend, target_for
 from fusetrace.testing import check
 
@@ -124,3 +125,15 @@ def test_a_constant_that_many_kernels_need_gets_none_of_its_own():
 
     specs = jax.ShapeDtypeStruct((4096, 768), F32), jax.ShapeDtypeStruct((768, 768), F32)
     assert len(ft.jit(fn).lower(*specs, target="sm_90").kernels) == 10
+
+
+def test_long_rows_of_pairwise_terms_are_computed_once_for_their_log_sum_exp(rng):
+    def fn(x, y):
+        return jax.nn.logsumexp(-jnp.square(x[:, None] - y).sum(-1), axis=1)
+
+    x, y = (rng.standard_normal((count, 3), np.float32) for count in (5, 1100))
+    check(fn, x, y)
+    reducers = {
+        node.reducer.name for node in ft.jit(fn).lower(x, y).stages["reductions"].nodes if isinstance(node, Reduce)
+    }
+    assert "max_and_sum_exp" in reducers and "max" not in reducers

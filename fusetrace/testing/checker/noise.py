@@ -16,7 +16,7 @@ import numpy as np
 from jax import lax
 
 from fusetrace.ir.tensor_cores import is_default
-from fusetrace.passes.chains.regions import DEPTHS
+from fusetrace.passes.chains.regions import DEPTHS, SHORTEST_SIDE
 from fusetrace.tracer.opaque import FREE, LIBRARY, ROUNDING_FAMILIES
 from fusetrace.tracer.rules import ARRAY_RULES, TRANSPARENT_RULES
 
@@ -143,7 +143,8 @@ class Noise(NamedTuple):
         if dtype not in (jnp.bfloat16, jnp.float16):
             return x
         is_random = may_vary & (self.wide > 0) & (self.seed & 6 != 0)
-        draw = _draw(x, self._key("rounding"))
+        direction = 1.0 - 2.0 * (self.seed & 1)
+        draw = direction * _draw(x, self._key("rounding"))
         rounded = _round(x, jnp.where(is_random, draw, 0), np.dtype(dtype))
         if self.chained is None:
             return rounded
@@ -151,7 +152,7 @@ class Noise(NamedTuple):
         info = jnp.finfo(dtype)
         ulp = jnp.maximum(0.72 * float(info.eps) * jnp.abs(x), float(info.smallest_subnormal))
         # Each tile has a scale of its own, so in some draws of wide noise equal values part.
-        by_place = _draw(_places(x), self._key("tile"))
+        by_place = direction * _draw(_places(x), self._key("tile"))
         draw = jnp.where((self.wide > 0) & (self.seed & 16 != 0), by_place, draw)
         elsewhere = jnp.where(x == 0, x, x + ulp * draw * (self.seed & 6 != 6))
         return jnp.where(self.chained & may_vary & jnp.isfinite(rounded), elsewhere, rounded)
@@ -160,6 +161,8 @@ class Noise(NamedTuple):
         """The result of any op but a sum or a long product, with its error."""
         name, size = eqn.primitive.name, _size(result)
         ulps = self.narrow * NOISE_ULPS * size + self.wide * _wide_error(eqn, operands, result, is_noisy)
+        if name == "add_any" and self.chained is not None:
+            ulps += self.wide * self._dropped_correction(operands)
         exact = _is_exact(eqn, operands, result, dtype)
         # Each prefix rounds in its own way.
         axes = (eqn.params["axis"],) if name == "cumlogsumexp" else ()
@@ -189,8 +192,6 @@ class Noise(NamedTuple):
         coarse = share * _TF32_EPS if _may_use_tf32(eqn) else 0.0
         if self.chained is not None and name == "dot_general":
             operands = self._in_the_narrower_type(eqn, operands)
-            if _may_use_tf32(eqn) or any(atom.aval.dtype in (jnp.bfloat16, jnp.float16) for atom in eqn.invars):
-                operands = self._with_dropped_corrections(operands)
         largest = jnp.where(coarse > 0, 2 / _TF32_EPS, _NOT_AN_INTEGER)
         # If all terms are integers and their sizes add up to one that the type holds, so does every partial sum.
         bound = total(lambda x: jnp.where(_is_integer(x) & (_size(x) <= largest), _size(x), _NOT_AN_INTEGER))
@@ -221,17 +222,14 @@ class Noise(NamedTuple):
             jnp.where(self.chained, self.round(x, narrow), x) if atom.aval.dtype == wide else x for x, atom in pairs
         ]
 
-    def _with_dropped_corrections(self, operands: Sequence[Any]) -> list[Any]:
-        """A chain drops sums that are zero in real arithmetic, such as the gradient of a softmax's maximum.
+    def _dropped_correction(self, operands: Sequence[Any]) -> Any:
+        """In epsilons. A chain drops sums that are zero in real arithmetic, such as the gradient of a softmax's maximum.
 
-        In a row with one weight of nearly 1, that sum takes back the float32 errors of terms far larger than the row's.
+        In a row with one weight of nearly 1, adding that sum takes back the errors of terms far larger than the row's.
         """
-        share = jnp.where(self.chained, self.wide * 4 * _FLOAT32_EPS, 0)
-
-        def moved(x: Any) -> Any:
-            return self._move(x, jnp.where(_is_integer(x), 0, share * _largest(_size(x))), "correction")
-
-        return [moved(x) if is_inexact(x) else x for x in operands]
+        is_corrected = (_size(operands[0]) > 0) & (_size(operands[1]) > 0)
+        is_one_in_a_row = self.chained & (SHORTEST_SIDE * is_corrected.sum() <= is_corrected.size)
+        return jnp.where(is_corrected & is_one_in_a_row, 32 * _largest(jnp.maximum(*map(_size, operands))), 0)
 
     def _shake_operands(self, eqn: Any, operands: Sequence[Any], coarse: Any = 0.0) -> list[Any]:
         """Each float moves by a few epsilons of itself, and by `coarse` times itself besides."""
