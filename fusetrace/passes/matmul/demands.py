@@ -200,7 +200,8 @@ def team_registers(geometry: Geometry, others: Sequence[tuple[int, Demand]]) -> 
     given = geometry.launch_registers
     multiplying = geometry.sum_registers + (_WGMMA_REGISTERS if geometry.is_hopper else _MMA_REGISTERS)
     needs = [_whole(demand.registers) for _, demand in others]
-    if max(multiplying, max(needs) + _SPARE_REGISTERS) <= given:
+    # Before Hopper, a loader also keeps the addresses of its copies.
+    if max(multiplying, max(needs) + _SPARE_REGISTERS + 8 * (not geometry.is_hopper)) <= given:
         return 0, [0] * len(others)
     if not geometry.is_hopper or _whole(multiplying) > _MOST_REGISTERS:
         return None

@@ -223,7 +223,7 @@ class Noise(NamedTuple):
         ]
 
     def _dropped_correction(self, operands: Sequence[Any]) -> Any:
-        """In epsilons. A chain drops sums that are zero in real arithmetic, such as the gradient of a softmax's maximum.
+        """In epsilons. A chain drops sums that are zero in real arithmetic, as the gradient of a row's maximum is.
 
         In a row with one weight of nearly 1, adding that sum takes back the errors of terms far larger than the row's.
         """
