@@ -14,7 +14,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from benchmarks.calls import measure_runtime
+from benchmarks.calls import measure_first_calls, measure_runtime
+from benchmarks.chart import chart
 from benchmarks.cost_model import measure_candidates, measure_chains, measure_tiles
 from benchmarks.cost_model.fit import fit_report
 from benchmarks.cost_model.fit_chains import fit_chains_report
@@ -23,16 +24,14 @@ from benchmarks.cost_model.regret import recosted, regret_report
 from benchmarks.harness.supervisor import Settings, supervise
 from benchmarks.harness.timing import TIMERS
 from benchmarks.kernels import measure_kernels
-from benchmarks.kernels.chart import chart
 from benchmarks.kernels.matmuls import MATMULS
 from benchmarks.kernels.sorts import SORTS
 from benchmarks.kernels.sweep import SWEEP
 from benchmarks.kernels.workloads import WORKLOADS
+from benchmarks.manual import RESULTS_VERSION, publish
 from benchmarks.report import one_line, problems, report
-from benchmarks.targets import MODEL_SPEEDUPS
+from benchmarks.targets import MODEL_SPEEDUPS, PROGRAM_SPEEDUPS
 from benchmarks.whole_programs import measure_models, measure_programs
-
-RESULTS_VERSION = 1
 
 SUITES = {
     "workloads": (measure_kernels.measure, WORKLOADS, "device time of the workloads, beside the memory floor"),
@@ -42,6 +41,7 @@ SUITES = {
     "models": (measure_models.measure, MODEL_SPEEDUPS, "whole training steps"),
     "programs": (measure_programs.measure, measure_programs.NAMES, "whole programs and contractions, beside jax.jit"),
     "runtime": (measure_runtime.measure, measure_runtime.PARTS, "warm and first calls, new sizes, and memory"),
+    "first_calls": (measure_first_calls.measure, PROGRAM_SPEEDUPS, "each whole program's first call, in new processes"),
     "candidates": (measure_candidates.measure, WORKLOADS | SWEEP, "many schedules of each workload or point"),
     "tiles": (measure_tiles.measure, MATMULS, "many schedules of each matrix product"),
     "chains": (measure_chains.measure, measure_chains.NAMES, "many tiles for the kernels of attention"),
@@ -84,12 +84,18 @@ def make_parser() -> argparse.ArgumentParser:
             add("--per-kind", type=positive, help="candidates of each kind of schedule, beside the leading ones")
         if suite == "programs":
             command.set_defaults(jobs=min(measure_programs.JOBS, command.get_default("jobs")), patience=360)
+        if suite == "first_calls":
+            command.set_defaults(jobs=1, patience=540)
         if suite == "models":
             add("--steps", type=positive, help="training steps, at least 3")
     command = commands.add_parser("report", help="print saved results as Markdown")
     command.add_argument("file", type=Path)
     command.add_argument("--kernels", action="store_true", help="also print the time of each kernel")
-    command.add_argument("--chart", type=Path, help="draw the workloads' results in this SVG file")
+    command.add_argument("--chart", type=Path, help="draw the workloads' or the programs' results in this SVG file")
+    command = commands.add_parser(
+        "publish", help="put saved results in docs/results.json, and write the manual's figures"
+    )
+    command.add_argument("files", nargs="*", type=Path)
     command = commands.add_parser("regret", help="judge today's cost model by saved candidates; needs no GPU")
     command.add_argument("file", type=Path)
     command.add_argument("--jobs", type=positive, default=len(os.sched_getaffinity(0)), help="processes")
@@ -135,10 +141,15 @@ def main(argv: Sequence[str]) -> int:
         parts = fit_report(results) if options.suite == "fit" else regret_report(recosted(results, options.jobs))
         print("\n\n".join(parts))
         return 0
+    if options.suite == "publish":
+        publish([load(file, parser) for file in options.files])
+        return 0
     if options.suite == "report":
         results = load(options.file, parser)
-        if options.chart and results["suite"] != "workloads":
-            parser.error(f"only the workloads have a chart, and {options.file} holds the {results['suite']}")
+        if options.chart and results["suite"] not in ("workloads", "programs"):
+            parser.error(
+                f"only the workloads and the programs have a chart, and {options.file} holds the {results['suite']}"
+            )
         if options.chart:
             options.chart.write_text(chart(results))
         print(report(results, kernels=options.kernels))
@@ -168,7 +179,7 @@ def main(argv: Sequence[str]) -> int:
         os.environ.setdefault("FUSETRACE_TUNING_FILE", f"{scratch}/tuning.json")
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = f"{scratch}/torch"
         uses_torch = options.torch or options.suite == "runtime"
-        if uses_torch or options.suite in ("models", "programs"):
+        if uses_torch or options.suite in ("models", "programs", "first_calls"):
             os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
         if uses_torch:
             os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.5")

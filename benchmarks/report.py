@@ -4,6 +4,7 @@ import math
 import statistics
 from collections.abc import Iterable, Sequence
 
+from benchmarks.calls.measure_first_calls import first_calls_report
 from benchmarks.cost_model.regret import as_recorded, regret_report
 from benchmarks.harness.markdown import number, table
 from benchmarks.harness.supervisor import Row
@@ -31,6 +32,13 @@ LABELS = {
 
 
 def report(results: Row, *, kernels: bool = False) -> str:
+    details = _kernel_times(results) if kernels else []
+    endings = (_problems(results["rows"]), _unfinished(results))
+    return "\n\n".join(part for part in (*details, setting(results), *body(results), *endings) if part)
+
+
+def body(results: Row) -> list[str]:
+    """The suite's tables and summaries."""
     suites = {
         "workloads": _workloads,
         "sweep": _sweep,
@@ -38,15 +46,13 @@ def report(results: Row, *, kernels: bool = False) -> str:
         "models": _models,
         "programs": programs_report,
         "runtime": _runtime,
+        "first_calls": first_calls_report,
         "candidates": _candidates,
         "matmuls": _matmuls,
         "tiles": _tiles,
         "chains": _chains,
     }
-    body = suites[results["suite"]](results)
-    details = _kernel_times(results) if kernels else []
-    endings = (_problems(results["rows"]), _unfinished(results))
-    return "\n\n".join(part for part in (*details, _setting(results), *body, *endings) if part)
+    return suites[results["suite"]](results)
 
 
 def one_line(row: Row) -> str:
@@ -91,7 +97,7 @@ def is_behind(row: Row) -> bool:
     return ours > max(SWEEP_MARGIN * xla, xla + SWEEP_MARGIN_US)
 
 
-def _setting(results: Row) -> str:
+def setting(results: Row) -> str:
     if not (machine := results.get("machine")):
         return ""
     versions = ", ".join(f"{name} {version}" for name, version in machine["versions"].items())
@@ -130,8 +136,6 @@ def _workloads(results: Row) -> list[str]:
             mean = statistics.geometric_mean(gains)
             summary.append(f"Gain from {what}: {mean:.3f}, the geometric mean of {len(gains)}.")
     if timed := [row for row in rows if row.get("bytes") and figure(row, "fusetrace") and figure(row, "xla")]:
-        ours, xla = (statistics.median(row[by]["first_call_s"] for row in timed) for by in ("fusetrace", "xla"))
-        summary.append(f"Median first call: {ours:.2f} s, and {xla:.2f} s for jax.jit{_contention(results)}.")
         bandwidth = timed[0]["bytes"] / timed[0]["floor_us"] / 1e6
         summary.append(f"The floor is inputs plus outputs at the speed of a large copy, {bandwidth:.2f} TB/s.")
     times = table(header, [*lines, ["Geometric mean", "", "", *means, "", "", ""]])
@@ -150,12 +154,18 @@ def _sweep(results: Row) -> list[str]:
     lines = [[shape, *(line.get(column, "-") for column in columns)] for shape, line in cells.items()]
     behind = sorted(filter(is_behind, timed), key=lambda row: figure(row, "xla") / figure(row, "fusetrace"))
     losses = [[row["name"], *(number(figure(row, by), 1) for by in ("fusetrace", "xla"))] for row in behind]
+    families = {
+        column: _speedups((row for row in timed if row["name"].startswith(f"{column}/")), "xla") for column in columns
+    }
+    ranges = [
+        [name, *(number(of(each)) for of in (statistics.geometric_mean, min, max))] for name, each in families.items()
+    ]
     return [
-        "Speed-up over jax.jit:",
-        table(header, lines),
+        f"Speed-up over jax.jit, in bold where it is behind:\n\n{table(header, lines)}",
+        table(["Speed-up of", "Geometric mean", "Least", "Most"], ranges),
         table(["Behind", "Ours µs", "jax.jit µs"], losses) if losses else "",
         f"{len(timed)} of {len(results['rows'])} points ran, with a geometric mean of "
-        f"{number(_geometric_mean(_speedups(timed, 'xla')))}. {len(behind)}, in bold, are behind "
+        f"{number(_geometric_mean(_speedups(timed, 'xla')))}. {len(behind)} are behind "
         f"by more than both {SWEEP_MARGIN - 1:.0%} and {SWEEP_MARGIN_US} µs.",
     ]
 

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import importlib.util
-import json
 import os
 import statistics
 import subprocess
@@ -12,22 +11,19 @@ import tempfile
 import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
-from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
 
 import jax
 import jax.numpy as jnp
 
-from benchmarks.calls.runtime_jobs import FAMILIES, JITS, TINY_WORKLOADS, torch_device
+from benchmarks.calls.runtime_jobs import FAMILIES, JITS, JOB_SECONDS, ROOT, TINY_WORKLOADS, run_job, torch_device
 from benchmarks.harness.compiling import attempt, describe_machine
 from benchmarks.harness.supervisor import Reporter, Row, Settings
 from benchmarks.harness.timing import device_times
 from benchmarks.kernels.workloads import WORKLOADS
 
-ROOT = Path(__file__).parents[2]
 FIRST_CALL_PROCESSES = 7
-JOB_SECONDS = 170
 LEVEL_BYTES, LEVEL_BLOCKS = 1 << 20, 100
 """Growth over the last half of the calls that still counts as level."""
 
@@ -79,8 +75,8 @@ def first_call(settings: Settings) -> Row:
 
     def cold_then_warm(share: Sequence[str]) -> dict[str, Row]:
         with tempfile.TemporaryDirectory() as cache:
-            cold = _job("first_calls", share, ["xla", "fusetrace"], cache=cache)
-            warm = _job("first_calls", share, ["fusetrace"], cache=cache)
+            cold = run_job("first_calls", share, ["xla", "fusetrace"], cache=cache)
+            warm = run_job("first_calls", share, ["fusetrace"], cache=cache)
         return {name: cold[name] | {"warm": warm[name]["fusetrace"]} for name in share}
 
     shares = [names[first::count] for first in range(count)]
@@ -100,7 +96,7 @@ def first_call(settings: Settings) -> Row:
 
 
 def new_sizes(settings: Settings) -> Row:
-    counts = _job("compilations", *((["bias GELU"], 256) if settings.tiny else (list(FAMILIES), 4096)))
+    counts = run_job("compilations", *((["bias GELU"], 256) if settings.tiny else (list(FAMILIES), 4096)))
     figures = [
         figure(f"Kernels compiled after the first row count, {name}", sum(later), most=0)
         for name, (_, *later) in counts.items()
@@ -113,7 +109,7 @@ def memory(library: str, settings: Settings) -> Row:
     compilers = ["fusetrace", *["xla"] * (library == "jax")]
     with ThreadPoolExecutor(settings.jobs) as pool:
         used = dict(
-            zip(compilers, pool.map(lambda by: _job("memory", by, library, shapes, calls), compilers), strict=True)
+            zip(compilers, pool.map(lambda by: run_job("memory", by, library, shapes, calls), compilers), strict=True)
         )
     per_shape = {by: (each["host"][1] - each["host"][0]) / (shapes // 2) / 1024 for by, each in used.items()}
     peer = ("jax.jit", per_shape["xla"]) if "xla" in used else None
@@ -212,18 +208,3 @@ def _wall_times(
             wait(result)
             rounds[name].append((time.perf_counter() - start) / length * 1e6)
     return {name: statistics.median(times[1:]) for name, times in rounds.items()}
-
-
-def _job(name: str, *arguments: Any, cache: str | None = None) -> Any:
-    """What a function of `runtime_jobs` returns in a new process, whose cache is empty unless one is named."""
-    with tempfile.TemporaryDirectory() as empty:
-        environment = os.environ | {"FUSETRACE_CACHE_DIR": cache or empty, "FUSETRACE_CHECK": "0"}
-        environment.pop("JAX_COMPILATION_CACHE_DIR", None)
-        command = [sys.executable, "-m", "benchmarks.calls.runtime_jobs", name, json.dumps(arguments)]
-        done = subprocess.run(
-            command, cwd=ROOT, env=environment, capture_output=True, text=True, timeout=JOB_SECONDS, check=False
-        )
-    if done.returncode != 0:
-        print(done.stderr[-2000:], file=sys.stderr)
-        raise RuntimeError(f"{name} ended with status {done.returncode}: {done.stderr[-150:]}")
-    return json.loads(done.stdout.splitlines()[-1])

@@ -4,7 +4,9 @@ import functools
 import gc
 import json
 import os
+import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -17,9 +19,12 @@ import numpy as np
 
 import fusetrace
 from benchmarks.kernels.workloads import WORKLOADS, backward, bias_gelu, layer_norm, softmax
+from benchmarks.whole_programs.comparison import build
 from fusetrace.runtime import nvrtc
 from fusetrace.runtime.emulator import toolchain
 
+ROOT = Path(__file__).parents[2]
+JOB_SECONDS = 170
 JITS: dict[str, Callable[..., Any]] = {"fusetrace": functools.partial(fusetrace.jit, fallback="error"), "xla": jax.jit}
 ROW_COUNTS = (4096, 5000, 7001, 12288)
 FAMILIES = {
@@ -29,6 +34,21 @@ FAMILIES = {
 }
 """Each function, and how many matrices and then vectors it takes."""
 TINY_WORKLOADS = {"softmax": lambda: (softmax, (jax.ShapeDtypeStruct((8, 128), jnp.float32),))}
+
+
+def run_job(name: str, *arguments: Any, cache: str | None = None) -> Any:
+    """What a function of this module returns in a new process, whose cache is empty unless one is named."""
+    with tempfile.TemporaryDirectory() as empty:
+        environment = os.environ | {"FUSETRACE_CACHE_DIR": cache or empty, "FUSETRACE_CHECK": "0"}
+        environment.pop("JAX_COMPILATION_CACHE_DIR", None)
+        command = [sys.executable, "-m", "benchmarks.calls.runtime_jobs", name, json.dumps(arguments)]
+        done = subprocess.run(
+            command, cwd=ROOT, env=environment, capture_output=True, text=True, timeout=JOB_SECONDS, check=False
+        )
+    if done.returncode != 0:
+        print(done.stderr[-2000:], file=sys.stderr)
+        raise RuntimeError(f"{name} ended with status {done.returncode}: {done.stderr[-150:]}")
+    return json.loads(done.stdout.splitlines()[-1])
 
 
 def first_calls(names: Sequence[str], compilers: Sequence[str]) -> dict[str, dict[str, float]]:
@@ -43,6 +63,15 @@ def first_calls(names: Sequence[str], compilers: Sequence[str]) -> dict[str, dic
             jax.block_until_ready(JITS[compiler](functools.partial(fn))(*args))
             seconds.setdefault(name, {})[compiler] = time.perf_counter() - start
     return seconds
+
+
+def first_call_of_program(name: str, compiler: str, tiny: bool) -> float:
+    """The same for a whole program."""
+    fn, args = build(name, tiny)
+    jax.block_until_ready(args)
+    start = time.perf_counter()
+    jax.block_until_ready(JITS[compiler](fn)(*args))
+    return time.perf_counter() - start
 
 
 def compilations(families: Sequence[str], columns: int) -> dict[str, list[int]]:
@@ -97,6 +126,6 @@ def torch_device() -> str:
 
 
 if __name__ == "__main__":
-    job = {each.__name__: each for each in (first_calls, compilations, memory)}[sys.argv[1]]
+    job = {each.__name__: each for each in (first_calls, first_call_of_program, compilations, memory)}[sys.argv[1]]
     print(json.dumps(job(*json.loads(sys.argv[2]))), flush=True)
     os._exit(0)  # Unloading hundreds of executables takes seconds.

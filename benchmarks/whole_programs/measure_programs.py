@@ -24,7 +24,7 @@ SECONDS_TO_TIME = 4
 """About what each compiled program still needs."""
 
 _SLOW_TO_COMPILE = """gpt2 gpt2_cudnn_attention resnet50 unet_diffusion llama_train vit_train mamba_block decode_batch32
-    convnext_stage""".split()  # noqa: SIM905
+    convnext_stage s5_layer dlrm_train lstm_gru_train gnn_attention moe_layer""".split()  # noqa: SIM905
 NAMES = tuple(dict.fromkeys([*_SLOW_TO_COMPILE, *WALL_SPEEDUPS, *MATMUL_TIMES, *ATTENTION_TIMES]))
 """Longest first, so that those which compile together finish at about the same time."""
 

@@ -2,6 +2,7 @@
 
 import itertools
 import statistics
+from collections.abc import Iterable
 
 from benchmarks.harness.markdown import number, table
 from benchmarks.harness.supervisor import Row
@@ -18,7 +19,7 @@ from benchmarks.targets import (
 )
 
 _PEER_GOALS = MATMUL_TIMES | ATTENTION_TIMES
-_SHARED_COLUMNS = ["Launches", "Temporaries MB", "First call s", "Misses"]
+_SHARED_COLUMNS = ["Launches", "Temporaries MB", "Misses"]
 
 
 def speedup(row: Row) -> float:
@@ -45,40 +46,52 @@ def programs_report(results: Row) -> list[str]:
     whole = [row for row in rows if row["name"] in WALL_SPEEDUPS]
     contractions = [row for row in rows if row["name"] in _PEER_GOALS]
     parts = ["A pair of figures is fusetrace's, then jax.jit's."]
-    if whole:
-        header = ["Program", "Wall ms", "Speed-up", "Goal", "Device ms", *_SHARED_COLUMNS]
-        parts.append(table(header, [_whole_line(row) for row in whole]))
-    if contractions:
-        header = ["Contraction", "Device µs", "Speed-up", "Peer", "Times peer", "Goal", *_SHARED_COLUMNS]
-        parts.append(table(header, [_contraction_line(row) for row in contractions]))
-    return [*parts, "\n".join(_summary(results["rows"], whole, contractions))]
+    parts += [whole_table(whole)] if whole else []
+    parts += [contraction_table(contractions)] if contractions else []
+    return [*parts, "\n".join(_summary(results["rows"], contractions))]
 
 
-def _whole_line(row: Row) -> list[str]:
-    goal = number(WALL_SPEEDUPS[row["name"]])
-    wall, device = _pair(row, "wall_ms", 2), _pair(row, "us", 2, 1000)
-    return [row["name"], wall, number(speedup(row)), goal, device, *_shared_cells(row)]
+def everyday_speedups(rows: Iterable[Row]) -> dict[str, float]:
+    """Those of programs.py, whose mean is the headline."""
+    names = PROGRAM_SPEEDUPS.keys() - MODEL_SPEEDUPS.keys()
+    return {row["name"]: speedup(row) for row in rows if row["name"] in names and "error" not in row}
 
 
-def _contraction_line(row: Row) -> list[str]:
-    peer, goal = _PEER_GOALS[row["name"]]
-    multiple = row["fusetrace"]["us"] / peer_us if (peer_us := row[peer].get("us")) else None
-    times = [_pair(row, "us"), number(speedup(row)), peer, number(multiple), number(goal)]
-    return [row["name"], *times, *_shared_cells(row)]
+def whole_table(rows: Iterable[Row]) -> str:
+    def line(row: Row) -> list[str]:
+        goal, times = WALL_SPEEDUPS[row["name"]], (_pair(row, "wall_ms", 2), _pair(row, "us", 2, 1000))
+        return [row["name"], number(speedup(row)), number(goal), *times, *_shared_cells(row, speedup(row) >= goal)]
+
+    return table(["Program", "Speed-up", "Goal", "Wall ms", "Device ms", *_SHARED_COLUMNS], list(map(line, rows)))
 
 
-def _shared_cells(row: Row) -> list[str]:
-    temporaries = _pair(row, "temporary_bytes", 0, 1e6)
-    return [_pair(row, "launches"), temporaries, _pair(row, "first_call_s"), ", ".join(program_misses(row))]
+def times_peer(row: Row) -> float | None:
+    peer_us = row[_PEER_GOALS[row["name"]][0]].get("us")
+    return row["fusetrace"]["us"] / peer_us if peer_us else None
+
+
+def contraction_table(rows: Iterable[Row]) -> str:
+    def line(row: Row) -> list[str]:
+        (peer, goal), multiple = _PEER_GOALS[row["name"]], times_peer(row)
+        times = [number(speedup(row)), _pair(row, "us"), peer, number(multiple, 3), number(goal)]
+        return [row["name"], *times, *_shared_cells(row, multiple is None or multiple <= goal)]
+
+    header = ["Contraction", "Speed-up", "Device µs", "Peer", "Times peer", "Goal", *_SHARED_COLUMNS]
+    return table(header, list(map(line, rows)))
+
+
+def _shared_cells(row: Row, meets_goal: bool) -> list[str]:
+    misses = [*([] if meets_goal else ["goal"]), *program_misses(row)]
+    return [_pair(row, "launches"), _pair(row, "temporary_bytes", 0, 1e6), ", ".join(misses)]
 
 
 def _pair(row: Row, field: str, digits: int = 0, unit: float = 1) -> str:
     return " / ".join(number(row[by][field] / unit, digits) if field in row[by] else "-" for by in ("fusetrace", "xla"))
 
 
-def _summary(rows: list[Row], whole: list[Row], contractions: list[Row]) -> list[str]:
+def _summary(rows: list[Row], contractions: list[Row]) -> list[str]:
     lines = []
-    if speedups := [speedup(row) for row in whole if row["name"] in PROGRAM_SPEEDUPS.keys() - MODEL_SPEEDUPS.keys()]:
+    if speedups := list(everyday_speedups(rows).values()):
         lines.append(
             f"- Speed-up over {len(speedups)} of the {len(PROGRAM_SPEEDUPS) - len(MODEL_SPEEDUPS)} programs of "
             f"programs.py: {statistics.geometric_mean(speedups):.2f} in the geometric mean "

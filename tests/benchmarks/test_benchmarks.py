@@ -13,12 +13,14 @@ import pytest
 
 import fusetrace as ft
 from benchmarks.__main__ import main
+from benchmarks.calls.measure_first_calls import first_call_misses
 from benchmarks.calls.measure_runtime import figure
+from benchmarks.chart import chart
 from benchmarks.harness.agreement import disagreement
 from benchmarks.harness.inputs import make_inputs
 from benchmarks.harness.supervisor import Settings, supervise
 from benchmarks.harness.workers import with_fixed_sizes
-from benchmarks.kernels.chart import chart
+from benchmarks.manual import generated_files, saved_runs
 from benchmarks.report import is_behind, report, workload_misses
 from benchmarks.whole_programs.measure_models import group_kernels
 from fusetrace.timing import Activity
@@ -154,6 +156,18 @@ def test_the_runtime_command_from_end_to_end(tmp_path, capsys, monkeypatch):
     seconds = rows["first_call"]["seconds"]["softmax"]
     assert seconds["warm"] < seconds["fusetrace"]
     assert "Warm call on JAX arrays" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("xla", "cold", "warm", "misses"), [(1, 3.9, 1.9, []), (20, 29, 5, []), (20, 31, 21.5, ["cold", "warm"])]
+)
+def test_a_first_call_has_both_margins(xla, cold, warm, misses):
+    assert first_call_misses({"xla_s": xla, "cold_s": cold, "warm_s": warm}) == misses
+
+
+def test_the_manuals_figures_are_those_of_the_result_file():
+    files = generated_files(saved_runs())
+    assert [path.name for path, text in files.items() if path.read_text(encoding="utf-8") != text] == []
 
 
 def test_a_runtime_figure_is_held_to_its_limit():

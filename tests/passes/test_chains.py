@@ -170,7 +170,7 @@ def assert_near(got, wanted):
 def test_a_scan_over_layers_stacks_no_square(loss, rng):
     arguments, gradient = two_layers(rng), jax.grad(loss, (0, 1))
     assert largest_array(ft.jit(gradient).lower(*arguments)) < 2 * 300 * 300
-    assert_near(ft.jit(gradient)(*arguments), jax.jit(gradient)(*arguments))
+    assert_near(ft.jit(gradient)(*arguments), on_the_cpu(lambda _, *floats: gradient(*floats), (), arguments, bf16))
 
 
 def test_a_scan_stacks_no_mask_even_if_it_is_smaller_than_the_operands():

@@ -1,4 +1,4 @@
-"""The workloads' results as an SVG chart: one line for each, with a mark for each compiler."""
+"""Results as SVG charts: one line for each workload or program, with a mark for each compiler."""
 
 import math
 import statistics
@@ -6,6 +6,7 @@ from html import escape
 
 from benchmarks.harness.supervisor import Row
 from benchmarks.report import LABELS, multiple
+from benchmarks.whole_programs.report_programs import everyday_speedups
 
 WIDTH, LEFT, RIGHT, TOP, LINE = 800, 200, 770, 92, 19
 COLOURS = {"fusetrace": "#0b63ce", "xla": "#d9730d", "torch": "#6b7280"}
@@ -17,29 +18,39 @@ MARKS = {
 
 
 def chart(results: Row) -> str:
+    """Of the workloads or the programs."""
+    device = results["machine"]["device"]
+    if results["suite"] == "programs":
+        speedups = sorted(everyday_speedups(results["rows"]).items(), key=lambda pair: -pair[1])
+        lines = {name: {"fusetrace": speedup} for name, speedup in speedups}
+        return _draw(lines, f"Speed-up over jax.jit in wall time on {device} (higher is better)", "jax.jit")
     lines = {
         row["name"]: {by: value for by in MARKS if (value := multiple(row, by))}
         for row in sorted(results["rows"], key=lambda row: -(multiple(row, "xla") or 0))
     }
+    return _draw(lines, f"Device time as a multiple of the memory floor on {device} (lower is better)", "floor")
+
+
+def _draw(lines: dict[str, dict[str, float]], title: str, unit: str) -> str:
+    """`unit` names what the values are multiples of."""
     compilers = [by for by in LABELS if any(by in line for line in lines.values())]
     if not compilers:
         raise ValueError("the results have no times to draw")
     means = {by: statistics.geometric_mean(line[by] for line in lines.values() if by in line) for by in compilers}
     longest = math.ceil(max(value for line in lines.values() for value in line.values()))
-    lines["geometric mean"] = means
+    lines = lines | {"geometric mean": means}
     bottom = TOP + LINE * len(lines)
 
     def x(value: float) -> float:
         return round(LEFT + (RIGHT - LEFT) * value / longest, 1)
 
-    title = f"Device time as a multiple of the memory floor on {results['machine']['device']} (lower is better)"
     parts = [_text(16, 26, title, 'font-size="15" font-weight="600"')]
     for number, by in enumerate(compilers):
         parts += [_mark(by, LEFT + 5 + 130 * number, 48), _text(LEFT + 17 + 130 * number, 52, LABELS[by])]
-    for tick in range(0, longest + 1, math.ceil(longest / 10)):
+    for tick in sorted({1, *range(0, longest + 1, math.ceil(longest / 12))}):
         stroke = "#374151" if tick == 1 else "#e5e7eb"
         parts.append(f'<path d="M{x(tick)} {TOP - 12}V{bottom - 6}" stroke="{stroke}"/>')
-        parts.append(_text(x(tick), TOP - 18, "floor" if tick == 1 else str(tick), 'text-anchor="middle"'))
+        parts.append(_text(x(tick), TOP - 18, unit if tick == 1 else str(tick), 'text-anchor="middle"'))
     for number, (name, line) in enumerate(lines.items()):
         y = TOP + LINE * number
         weight = 700 if line is means else 400
