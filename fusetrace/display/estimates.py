@@ -1,10 +1,9 @@
 """Everything that a function runs, through all its loops and branches, with the time that the cost model expects."""
 
-import itertools
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Container, Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from fusetrace.ir.addressed import AddressedChain, AddressedMatmul
@@ -54,29 +53,39 @@ class Item:
         return self.node.source
 
 
-def estimated(stages: Any, bodies_of: Callable[[Any, int], Sequence[Any]], target: Target) -> list[Item]:
-    """In program order. `bodies_of(stages, node)` gives the stages of a call's bodies."""
-    numbers = itertools.count()
+@dataclass(frozen=True)
+class Part:
+    """A function, or a body of one of its loops, branches and other calls."""
 
-    def items(stages: Any, runs: float) -> Iterator[Item]:
-        graph: Graph = stages["emit"].graph
-        users = graph.users()
-        for step in stages["index"].steps:
-            if isinstance(step, Bundle):
-                yield _bundle(step, graph, runs, next(numbers), target)
-            elif isinstance(call := graph[step.node], WholeKernel):
-                kind = "loops" if isinstance(call, LoopKernel) else "sorts"
-                yield Item(kind, call, runs, runs * (call.microseconds + target.costs.launch_us), next(numbers))
-            elif isinstance(call, Call) and call.role != "free":
-                bodies = bodies_of(stages, step.node)
-                operands, results = ([graph[each] for each in ids] for ids in (call.operands, users[step.node]))
-                time = _call_time(call, operands, results, target) if isinstance(call, ControlFlow) or not bodies else 0
-                kind = f"XLA's {call.primitive}" + " (a fallback)" * (call.role == "fallback")
-                yield Item(kind, call, runs, runs * time, is_lower_bound=not (bodies or isinstance(call, ProductCall)))
-                for body in bodies:
-                    yield from items(body, runs * (_trips(call, target) if isinstance(call, Loop) else 1 / len(bodies)))
+    title: str
+    stages: Any
+    around: tuple[tuple[Call, int], ...] = ()
+    """The calls that it is inside, each with the number of its bodies."""
+    numbers: list[int] = field(default_factory=list)
+    """The places of its own kernels in `Lowered.kernels`."""
 
-    return list(items(stages, 1))
+
+def estimated(parts: Sequence[Part], target: Target) -> list[Item]:
+    with_bodies = {call for part in parts for call, _ in part.around}
+    return [item for part in parts for item in _items(part, with_bodies, target)]
+
+
+def _items(part: Part, with_bodies: Container[Call], target: Target) -> Iterator[Item]:
+    graph: Graph = part.stages["emit"].graph
+    users, numbers = graph.users(), iter(part.numbers)
+    runs = math.prod(_trips(call, target) if isinstance(call, Loop) else 1 / arms for call, arms in part.around)
+    for step in part.stages["index"].steps:
+        if isinstance(step, Bundle):
+            yield _bundle(step, graph, runs, next(numbers), target)
+        elif isinstance(call := graph[step.node], WholeKernel):
+            kind = "loops" if isinstance(call, LoopKernel) else "sorts"
+            yield Item(kind, call, runs, runs * (call.microseconds + target.costs.launch_us), next(numbers))
+        elif isinstance(call, Call) and call.role != "free":
+            has_bodies = call in with_bodies
+            operands, results = ([graph[each] for each in ids] for ids in (call.operands, users[step.node]))
+            time = _call_time(call, operands, results, target) if isinstance(call, ControlFlow) or not has_bodies else 0
+            kind = f"XLA's {call.primitive}" + " (a fallback)" * (call.role == "fallback")
+            yield Item(kind, call, runs, runs * time, is_lower_bound=not (has_bodies or isinstance(call, ProductCall)))
 
 
 def _bundle(bundle: Bundle[Any], graph: Graph, runs: float, number: int, target: Target) -> Item:

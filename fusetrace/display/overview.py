@@ -1,6 +1,5 @@
 """One screen about a whole model: where its time should go, its loops, and its dearest lines."""
 
-import re
 from collections.abc import Callable, Hashable, Iterator, Sequence
 
 from fusetrace.display.estimates import Item
@@ -14,8 +13,6 @@ NOTHING_RUNS = "Nothing runs: every result is an argument or a constant."
 
 _MOST_KINDS, _MOST_LOOPS, _MOST_LINES = 9, 5, 8
 _LONGEST_TEXT = 110
-_CITATION = re.compile(r" at [^`]*?([^/`]+:\d+) \(`.*`\)")
-"""A reason's file with its folders, and the text of its line."""
 
 
 def overview(items: Sequence[Item], target: Target) -> str:
@@ -60,7 +57,7 @@ def _loops(items: Sequence[Item], target: Target) -> Iterator[str]:
         where = place_and_module(first.source) + f", and {len(others):,} more like it" * bool(others)
         who = f"is in kernel {first.number}"
         if isinstance(first.node, ControlFlow):
-            verdict = _CITATION.sub(r" at \1", first.node.reason).rpartition("; ")[2]
+            verdict = first.node.reason.rpartition("; ")[2]
             who = "is XLA's" + f": {shortened(verdict, _LONGEST_TEXT)}" * bool(verdict)
         yield f"  {where}: {_trips(first, target)}; it {who}"
     if len(groups) > _MOST_LOOPS:

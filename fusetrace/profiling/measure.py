@@ -161,7 +161,7 @@ def _kernel_profiles(
 
 
 def _kernel_items(lowered: Lowered) -> list[Item]:
-    return [item for item in lowered._items if item.number is not None]
+    return sorted((item for item in lowered._items if item.number is not None), key=lambda item: item.number or 0)
 
 
 def _by_kind(lowered: Lowered, ran: Sequence[Activity]) -> tuple[tuple[str, float], ...]:

@@ -15,7 +15,7 @@ from jax.interpreters import partial_eval
 
 from fusetrace import compat
 from fusetrace.compat import Jaxpr
-from fusetrace.display.estimates import Item, estimated
+from fusetrace.display.estimates import Item, Part, estimated
 from fusetrace.display.explain import explain
 from fusetrace.display.notebook import register_formatters
 from fusetrace.display.overview import overview
@@ -83,27 +83,25 @@ class Lowered(LoweredInJax):
         self.kernels, self.library_calls, self.delegated, self.fallbacks = [], [], [], []
         self._jaxpr, self._options, self._body_options = jaxpr, options, body_options or options
         self._lower_in_jax = lower_in_jax
-        self._bodies: list[tuple[str, Stages]] = []
-        self._numbers: list[list[int]] = []
-        """The places in `kernels` of the function's own kernels, and then of each body's."""
+        self._parts: list[Part] = []
         limit = exceeded_limit(jaxpr)
         if limit:
             report_fallback(function_name(jaxpr), limit, options)
         if limit or has_symbolic_shapes(jaxpr):
             self.stages = compile_graph(Graph((), ()), options, target)
-            self._numbers.append([])
+            self._parts.append(Part("", self.stages))
             self.fallbacks = [eqn.primitive.name for eqn in jaxpr.eqns]
             return
         with failures_as_compile_errors(jaxpr, options, target):
             self.stages = compile_jaxpr(jaxpr, options, target)
-            self._collect(self.stages)
+            self._collect(Part("", self.stages))
 
-    def _collect(self, stages: Stages) -> None:
-        plan, numbers = plan_of(stages), list[int]()
-        self._numbers.append(numbers)
+    def _collect(self, part: Part) -> None:
+        plan = plan_of(part.stages)
+        self._parts.append(part)
         for step in plan.steps:
             if isinstance(step, Launch):
-                numbers.append(len(self.kernels))
+                part.numbers.append(len(self.kernels))
                 self.kernels.append(step.kernel)
                 continue
             self.delegated.extend(step.delegated)
@@ -111,11 +109,10 @@ class Lowered(LoweredInJax):
             if not isinstance(call, Call) or call.role == "free":
                 continue
             (self.library_calls if call.role == "library" else self.fallbacks).append(call.primitive)
-            bodies = self._bodies_of(stages, step.node)
+            bodies = self._bodies_of(part.stages, step.node)
             for number, body_stages in enumerate(bodies, 1):
                 title = f"Body {number} of {len(bodies)} of {describe(call.primitive, call.source)}:"
-                self._bodies.append((title, body_stages))
-                self._collect(body_stages)
+                self._collect(Part(title, body_stages, (*part.around, (call, len(bodies)))))
 
     def _bodies_of(self, stages: Stages, node: int) -> Sequence[Stages]:
         call = plan_of(stages).graph[node]
@@ -127,7 +124,7 @@ class Lowered(LoweredInJax):
     def _items(self) -> list[Item]:
         self._require_stages("schedule", "index")
         with deeper_stack:
-            return estimated(self.stages, self._bodies_of, self.target)
+            return estimated(self._parts, self.target)
 
     def _require_stages(self, *names: str) -> None:
         for name in names:
@@ -143,7 +140,7 @@ class Lowered(LoweredInJax):
         is_small = len(self._items) <= _MOST_DETAILED
         if details is not None and not isinstance(details, bool):
             return self._details(self._kernel_numbers(details))
-        parts = [overview(self._items, self.target)] if details is False or self._bodies or not is_small else []
+        parts = [overview(self._items, self.target)] if details is False or self._parts[1:] or not is_small else []
         if details or (details is None and is_small):
             return "\n\n".join([*parts, self._details()])
         return f"{parts[0]}\n\n`explain(details=True)` tells of every kernel, and `explain(n)` of kernel n."
@@ -156,11 +153,10 @@ class Lowered(LoweredInJax):
 
     def _details(self, only: set[int] | None = None) -> str:
         names = compat.open_jaxpr(self._jaxpr)[0].debug_info.arg_names or ()
-        heading = "Outside its loops and branches:" * bool(self._bodies and only is None)
-        parts = zip([(heading, self.stages), *self._bodies], self._numbers, strict=True)
+        heading = "Outside its loops and branches:" * bool(self._parts[1:] and only is None)
         texts = (
-            (title, explain(stages, names if stages is self.stages else (), numbers, only))
-            for (title, stages), numbers in parts
+            (part.title or heading, explain(part.stages, () if part.around else names, part.numbers, only))
+            for part in self._parts
         )
         return "\n\n".join(f"{title}\n{text}".lstrip() for title, text in texts if text)
 
@@ -176,7 +172,8 @@ class Lowered(LoweredInJax):
         return str(summary(self._compilation()))
 
     def _compilation(self) -> Compilation:
-        return Compilation(function_name(self._jaxpr).partition(" at ")[0], self.target, self.stages, self._bodies)
+        bodies = [(part.title, part.stages) for part in self._parts[1:]]
+        return Compilation(function_name(self._jaxpr).partition(" at ")[0], self.target, self.stages, bodies)
 
     @property
     def pipeline(self) -> Pipeline:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
+from pathlib import PurePath
 
 from fusetrace.ir.dtypes import BF16, F16, F32, DType
 from fusetrace.ir.index import Var
@@ -27,14 +28,18 @@ class NeedsCut(Exception):
     """An axis must be cut in two, and the region found again."""
 
 
-def describe(node: Node, problem: str) -> str:
+def describe(node: Node, problem: str, *, briefly: bool = False) -> str:
+    """With the node's line, or `briefly` with only its number and its file's name."""
     if isinstance(node, Call):
         what = node.primitive
     elif isinstance(node, View):
         what = "shift, slice or transpose"
     else:
         what = "product" if isinstance(node, Contract) else getattr(node, "op", type(node).__name__.lower())
-    return f"the {what}" + (f" at {node.source} (`{node.source.text.strip()}`)" if node.source else "") + f" {problem}"
+    if (source := node.source) is None:
+        return f"the {what} {problem}"
+    place = f"{PurePath(source.file).name}:{source.line}" if briefly else f"{source} (`{source.text.strip()}`)"
+    return f"the {what} at {place} {problem}"
 
 
 def obstacle_at(node: Node, problem: str) -> Obstacle:

@@ -202,7 +202,11 @@ def _plans(
             whole = with_long_rows_split(with_arithmetic_chosen(work, target), target)
             yield Plan(Flat(whole), Batch(), worker), *_split_at_sums(whole)
         elif not problems:
-            mixer = None if batch.mixer is None else describe(flat[batch.mixer], "makes elements depend on each other")
+            mixer = (
+                None
+                if batch.mixer is None
+                else describe(flat[batch.mixer], "makes elements depend on each other", briefly=True)
+            )
             problems.append(
                 f"{mixer}; " * bool(mixer) + "each trip has so much work that launches cost little beside it"
             )

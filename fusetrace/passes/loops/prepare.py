@@ -69,14 +69,16 @@ def _without_call(builder: Builder, call: Call) -> Sequence[int] | None:
     if isinstance(call, Sort) and builder[call.operands[0]].shape[-1] <= _LONGEST_SORT:
         return [written_out(builder, call)]
     if not isinstance(call, ControlFlow) and call.role != "kernel":
-        raise Unfusable(describe(call, "needs kernels of its own" if isinstance(call, Sort) else "is XLA's"))
+        raise Unfusable(
+            describe(call, "needs kernels of its own" if isinstance(call, Sort) else "is XLA's", briefly=True)
+        )
     return None
 
 
 def _simpler(builder: Builder, node: Node) -> int:
     if isinstance(node, Contract):
         if node.matmul == "xla" or isinstance(node.precision, lax.DotAlgorithm | lax.DotAlgorithmPreset):
-            raise Unfusable(describe(node, "is to be XLA's"))
+            raise Unfusable(describe(node, "is to be XLA's", briefly=True))
         return as_sum(builder, node)
     if isinstance(node, Scan):
         return _by_doubling(builder, node)
