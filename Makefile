@@ -24,6 +24,7 @@ NEWEST_PYTHON ?= python3.13
 NEWEST := $(VENV)-newest
 NEWEST_TESTS ?= $(patsubst %,tests/frontend/test_%.py,drop_in hijax plain_jax residuals switch) \
   tests/testing/test_each_element.py tests/passes/test_recomputation.py \
+  tests/passes/test_chains.py::test_the_gradient_of_a_jitted_function_saves_no_square \
   tests/runtime/test_interrupts.py tests/runtime/test_setup.py \
   tests/runtime/test_driver.py::test_xla_captures_only_the_launches_of_loops
 test-newest:
@@ -49,13 +50,14 @@ notebooks: $(DEV_ENV)
 
 # Each buffer gets an allocation of its own, or else memcheck would see only the edges of JAX's pool.
 # API errors are left out: fusetrace checks each of its own calls, and cuda-bindings asks an older driver for
-# functions that it lacks.
+# functions that it lacks. XLA's autotuner and cuBLAS are off, since they crash the sanitizer, also in plain JAX.
 TOOLS ?= memcheck racecheck
 SANITIZED ?= $(patsubst %,tests/passes/test_%.py,schedules matmul chains loops sorts)
 sanitize: $(DEV_ENV)
 	$(RUN) -c 'import jax, sys; jax.default_backend() == "gpu" or sys.exit("make sanitize needs a GPU, and JAX sees none")'
 	status=0; for tool in $(TOOLS); do \
-	  XLA_PYTHON_CLIENT_ALLOCATOR=platform compute-sanitizer --tool $$tool --kernel-name kns=fusetrace \
+	  XLA_PYTHON_CLIENT_ALLOCATOR=platform XLA_FLAGS="--xla_gpu_autotune_level=0 --xla_gpu_cublas_fallback=false" \
+	  compute-sanitizer --tool $$tool --kernel-name kns=fusetrace \
 	    --report-api-errors no --target-processes all --print-limit 0 --error-exitcode 1 \
 	    $(RUN) -m pytest $(SANITIZED) $$(test $$tool = racecheck && echo --every-lane-arrives) $(ARGS) || status=1; \
 	done; exit $$status

@@ -39,6 +39,12 @@ def on_the_cpu(fn, others, floats, dtype):
         return jax.tree.leaves(jax.jit(fn)(*jax.device_put((others, *(each.astype(dtype) for each in floats)), cpu)))
 
 
+def interpreted(graph, arguments):
+    """On the CPU, like the references, since XLA's own kernels can crash compute-sanitizer."""
+    with jax.default_device(jax.devices("cpu")[0]):
+        return interpret(graph, [np.asarray(each) for each in arguments])
+
+
 def assert_as_accurate_as_jax(got, fn, case):
     """In float32, where nothing is cast to 16 bits, JAX is far nearer the truth. For tf32, float16 has as many bits."""
     floats = case.arguments()
@@ -106,7 +112,7 @@ def test_the_interpreter_gives_a_chain_its_meaning(name, mode):
     fn = getattr(case, mode)
     graph = ft.jit(fn, matmul="fusetrace").lower(case.others, *case.arguments()).stages["chains"]
     constants = jax.make_jaxpr(fn)(case.others, *case.arguments()).consts
-    assert_as_accurate_as_jax(interpret(graph, [*constants, *case.others, *case.arguments()]), fn, case)
+    assert_as_accurate_as_jax(interpreted(graph, [*constants, *case.others, *case.arguments()]), fn, case)
 
 
 def tiles_walked(fn, *arguments):
@@ -121,7 +127,7 @@ def tiles_walked(fn, *arguments):
     if not section.masks:
         return 1.0
     lengths = chain.operands[section.inputs.index(section.values[section.span.length].buffer)]
-    (walked,) = interpret(Graph(graph.nodes[: lengths + 1], (lengths,)), arguments[: input_count(graph)])
+    (walked,) = interpreted(Graph(graph.nodes[: lengths + 1], (lengths,)), arguments[: input_count(graph)])
     return float(np.mean(walked)) * 64 / section.columns.extent
 
 
@@ -161,16 +167,17 @@ def two_layers(rng):
     return jnp.asarray(rng.normal(size=(1, 300, 64)), bf16), jnp.asarray(rng.normal(size=(2, 64, 192)) / 8, bf16)
 
 
-def assert_near(got, wanted):
-    for ours, theirs in zip(got, wanted, strict=True):
-        assert error(ours, theirs) < 0.01 * np.linalg.norm(np.asarray(theirs, np.float64))
+def assert_near(got, fn, arguments):
+    truth, peers = (on_the_cpu(lambda _, *floats: fn(*floats), (), arguments, dtype) for dtype in (f32, bf16))
+    for ours, theirs, true in zip(got, peers, truth, strict=True):
+        assert error(ours, true) <= 2 * error(theirs, true)
 
 
 @pytest.mark.parametrize("loss", [scanned(layer), scanned(jax.checkpoint(layer))], ids=["plain", "checkpoint"])
 def test_a_scan_over_layers_stacks_no_square(loss, rng):
     arguments, gradient = two_layers(rng), jax.grad(loss, (0, 1))
     assert largest_array(ft.jit(gradient).lower(*arguments)) < 2 * 300 * 300
-    assert_near(ft.jit(gradient)(*arguments), on_the_cpu(lambda _, *floats: gradient(*floats), (), arguments, bf16))
+    assert_near(ft.jit(gradient)(*arguments), gradient, arguments)
 
 
 def test_a_scan_stacks_no_mask_even_if_it_is_smaller_than_the_operands():
@@ -189,7 +196,7 @@ def test_the_gradient_of_a_jitted_function_saves_no_square(rng):
     x, w = two_layers(rng)
     result, pullback = jax.vjp(ft.jit(layer), x, w[0])
     assert max(each.size for each in jax.tree.leaves(pullback)) < 300 * 300
-    assert_near(pullback(result), jax.vjp(layer, x, w[0])[1](result))
+    assert_near(pullback(result), lambda x, w, dy: jax.vjp(layer, x, w)[1](dy), (x, w[0], result))
 
 
 def test_long_sequences_need_no_more_than_their_operands():

@@ -11,6 +11,7 @@ import pytest
 
 import fusetrace as ft
 from fusetrace.ir.nodes import Reduce
+from fusetrace.runtime import nvrtc
 from fusetrace.runtime.backends import resolve_backend, target_for
 from fusetrace.testing import check
 
@@ -138,3 +139,10 @@ def test_long_rows_of_pairwise_terms_are_computed_once_for_their_log_sum_exp(rng
         node.reducer.name for node in ft.jit(fn).lower(x, y).stages["reductions"].nodes if isinstance(node, Reduce)
     }
     assert "max_and_sum_exp" in reducers and "max" not in reducers
+
+
+@pytest.mark.nvrtc
+def test_a_prefetch_leaves_room_for_what_a_row_shares():
+    specs = jax.ShapeDtypeStruct((8, 200_000), F32), jax.ShapeDtypeStruct((200_000, 64), F32)
+    for kernel in ft.jit(jnp.dot).lower(*specs, target=ft.Target(bytes_per_us=4.37e6)).kernels:
+        assert not nvrtc.resources(kernel.source, "sm_90")[kernel.name].spill_store_bytes

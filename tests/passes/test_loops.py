@@ -155,7 +155,7 @@ def test_a_callback_that_depends_on_the_data_runs_only_if_it_is_reached(limit, w
     assert workers_of(jitted.lower(x, limit)) == {worker.value}
     ours = np.asarray(jitted(x, limit))
     assert seen == ([53.0] if limit == 50 else [])
-    np.testing.assert_array_equal(ours, jax.jit(fn)(x, limit))
+    np.testing.assert_array_equal(ours, (x + 14) / 2 + 14 if limit == 50 else x + 28)
 
 
 @pytest.mark.parametrize(

@@ -163,7 +163,8 @@ class _Policy:
     def __call__(self, primitive: core.Primitive, /, *operand_types: Any, **params: Any) -> bool:
         if primitive.name == "dot_general":
             return _square_size(operand_types, params) not in self.square_sizes
-        if primitive.name in (*_EXTREMES, "reduce_sum", "eq") and operand_types[0].size in self.square_sizes:
+        reads_a_square = any(getattr(each, "size", 0) in self.square_sizes for each in operand_types)
+        if primitive.name in (*_EXTREMES, "reduce_sum", "eq", *INLINED) and reads_a_square:
             return False
         is_match = (
             self.saves_matches and primitive.name == "eq" and jnp.issubdtype(operand_types[0].dtype, jnp.floating)

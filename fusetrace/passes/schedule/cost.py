@@ -82,6 +82,8 @@ class Tally:
         """Of the accesses that have an element for each point, in one step."""
         self.shared_words = self.resident_words = self.state_words = 0.0
         """Of the loads that rows share, of what is held while loads are under way, and of the folds' states."""
+        self.stepped_words = 0.0
+        """Of the loads that a row shares and that change with each step. Prefetching holds them for two steps."""
         self.combined_parts, self.barrier_us, self.sweeps = 0, 0.0, 1
         self._add_accesses()
         self._add_folds()
@@ -114,6 +116,7 @@ class Tally:
                 self.loads += count * moved.loads
             else:
                 self.shared_words += words
+                self.stepped_words += words * (extents.trips(span) > 1 and not summary.is_store)
                 # What rows share is loaded as it is needed, unless a guard or a loop ties the load to its place.
                 self.resident_words += words if is_guarded or extents.trips(span) < extents.steps else min(words, 8)
 
@@ -169,6 +172,7 @@ class Tally:
         registers = (
             _BASE_REGISTERS + _FOLD_REGISTERS * bool(features.folds) + round(held + prefetched + self.other_registers)
         )
+        registers += round(2 * self.stepped_words) * options.prefetch
         by_threads = min(most_blocks_per_sm(target), target.threads_per_sm // (extents.warps * WARP))
         by_shared_memory = int((target.shared_bytes_per_block + KIB) // (shared_bytes + KIB))
         blocks_per_sm = min(self._blocks_with(registers), by_threads, by_shared_memory)
