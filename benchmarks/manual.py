@@ -76,7 +76,8 @@ def _headline(runs: Runs) -> list[str]:
         f"and one of ResNet-50 {speedup(rows['resnet50']):.1f}.\n"
         f"- Causal attention takes {min(causal):.2f} to {max(causal):.2f} times as long as cuDNN's, "
         "with its gradient too.\n"
-        f"- {len(workloads)} memory-bound workloads are {xla / ours:.2f} times as fast, "
+        f"- On one {runs['workloads']['machine']['device']}, {len(workloads)} memory-bound workloads are "
+        f"{xla / ours:.2f} times as fast, "
         f"and take {ours:.2f} times as long as copying their inputs and outputs would.",
     ]
 
