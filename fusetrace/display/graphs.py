@@ -34,11 +34,15 @@ def statement(node_id: int, node: Node) -> str:
     return shortened(format_node(node_id, replace(brief, source=None)), 140)
 
 
+def is_xlas(node: Node) -> bool:
+    return isinstance(node, Call) and node.role != "kernel"
+
+
 def node_box(graph: Graph, node_id: int, style: str = "") -> Box:
     node = graph[node_id]
     label = shortened(str(node.value), 12) if type(node) is Constant else operation(node)
     detail = "" if isinstance(node, Call | Constant) else array_type(node)
-    kind = "call" if isinstance(node, Call) else "given" if isinstance(node, Input | Result | Constant) else ""
+    kind = "call" if is_xlas(node) else "given" if isinstance(node, Input | Result | Constant) else ""
     where = [f"{place(node.source.file, node.source.line)} {node.source.text}"] if node.source else []
     tooltip = (statement(node_id, node), *where)
     return Box(f"%{node_id}", label, detail, node.operands, f"{kind}.{style}", tooltip=tooltip)
@@ -70,7 +74,7 @@ def graph_view(graph: Graph, style: str = "t0") -> Html:
     returned = listed(f"%{output}" for output in graph.outputs) or "nothing"
     text = folded(f"{counted(count, 'node')} as text; returns {returned}", listing(graph, list(range(count))))
     if count <= MOST_DRAWN:
-        computed = (node_id for node_id, node in enumerate(graph.nodes) if not isinstance(node, Call))
+        computed = (node_id for node_id, node in enumerate(graph.nodes) if not is_xlas(node))
         return join(draw_graph(graph, dict.fromkeys(computed, style)), text)
     hint = note(f"{count:,} nodes are too many to draw. ", tag("code", "show(graph, node=n)"), " draws those near one.")
     return join(hint, _by_line(graph), text)
@@ -106,7 +110,7 @@ def neighbourhood_view(graph: Graph, centre: int) -> Html:
         fresh = [other for other in dict.fromkeys((*graph[node_id].operands, *onward)) if other not in near]
         near += fresh[: _NEIGHBOURS - len(near)]
     wanted = {*near, *(operand for node_id in near for operand in graph[node_id].operands)}
-    styles = {node_id: "t0" for node_id in near if not isinstance(graph[node_id], Call)} | {centre: "t1.stored"}
+    styles = {node_id: "t0" for node_id in near if not is_xlas(graph[node_id])} | {centre: "t1.stored"}
     boxes = {node_id: node_box(graph, node_id, styles.get(node_id, "")) for node_id in wanted}
     description = f"{counted(len(near), 'node')} around %{centre}"
     return join(draw(boxes, near, description), folded(f"{description}, as text", listing(graph, sorted(near))))

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from fusetrace.display.drawing import Box, draw
-from fusetrace.display.graphs import MOST_DRAWN, node_box, operation
+from fusetrace.display.graphs import MOST_DRAWN, is_xlas, node_box, operation
 from fusetrace.display.markup import Html, figure, folded, join, note, tag, tint
 from fusetrace.ir.nodes import Call, Constant, Fold, Graph, Input, Map, Result, Scatter, Source, upstream
 from fusetrace.ir.ops import OPS
@@ -51,7 +51,9 @@ def launches_of(stage: Program[Any] | Plan) -> list[Launched]:
         parts = step.segments if isinstance(step, Bundle) else (step,)
         inputs = tuple(dict.fromkeys(node_id for part in parts for node_id in part.inputs))
         outputs = tuple(dict.fromkeys(node_id for part in parts for node_id in part.outputs))
-        computed = frozenset(upstream(graph.nodes, outputs, ChainMap(dict.fromkeys(inputs), given)))
+        # The outputs of a chain, a loop or a sort are the results of a call, which is the launch's own work.
+        stops = inputs if outputs[0] in given else ChainMap(dict.fromkeys(inputs), given)
+        computed = frozenset(upstream(graph.nodes, outputs, stops))
         if isinstance(step, Bundle):
             key: object = tuple((segment.work, segment.sources) for segment in step.segments)
             label, nbytes = _label(graph, computed), sum(graph[node_id].nbytes for node_id in (*inputs, *outputs))
@@ -115,7 +117,7 @@ def _coloured_graph(stage: Program[Any] | Plan, launches: Sequence[Launched]) ->
         (join(launch.chip, " ") for launch in launches),
         "A heavy outline is a value that a kernel writes to memory.",
         " A node with stripes is computed in several launches." * any(box.tabs for box in boxes.values()),
-        " XLA runs what is grey." * any(isinstance(node, Call) for node in graph.nodes),
+        " XLA runs what is grey." * any(map(is_xlas, graph.nodes)),
     )
     return join(draw(boxes, boxes.keys(), "the graph, coloured by launch"), legend)
 

@@ -23,6 +23,7 @@ from fusetrace.display import diff, show
 from fusetrace.display.addresses import first_touches
 from fusetrace.display.axes import digits_of
 from fusetrace.display.code import split_prelude
+from fusetrace.display.launches import launches_of
 from fusetrace.display.layout import lay_out
 from fusetrace.ir.index import Var, of
 from fusetrace.ir.nodes import Map
@@ -311,3 +312,10 @@ def test_a_view_is_saved_as_a_page(tiled, tmp_path):
 def test_ipython_is_not_imported_for_those_who_do_not_use_it():
     code = "import sys, fusetrace as ft; ft.jit(abs).lower(1.0)._repr_html_(); sys.exit('IPython' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
+
+
+def test_a_loops_kernel_has_its_launchs_colour():
+    low = ft.jit(lambda xs: jax.lax.scan(lambda h, x: (h * x + 1, None), 0.0, xs)[0]).lower(jnp.ones(100))
+    (launch,) = launches_of(low.stages["emit"])
+    assert any(getattr(low.stages["emit"].graph[each], "primitive", "") == "scan" for each in launch.computed)
+    assert "XLA runs what is grey" not in low._repr_html_()
