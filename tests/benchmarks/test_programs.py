@@ -18,6 +18,7 @@ from benchmarks.whole_programs import contractions, loops, measure_programs, pro
 from benchmarks.whole_programs.comparison import build
 from benchmarks.whole_programs.models import MODELS
 from benchmarks.whole_programs.report_programs import program_misses
+from fusetrace.ir.section import Load, MapValue
 
 SAMPLE = """int4_decode kmeans_knn monte_carlo_greeks navier_stokes_grid sinkhorn gaussian_kernel_matvec
     decode_attention diffrax_ensemble numpyro_svi"""
@@ -112,6 +113,7 @@ def test_the_command_from_end_to_end(tmp_path, capsys, monkeypatch):
 
 def test_dear_work_on_each_row_is_not_repeated_in_a_kernel_that_streams_long_rows():
     fn, arguments = whole_program("numpyro_svi")
-    kernels = ft.jit(fn).lower(*arguments, target="sm_90").kernels
-    streaming = [kernel.name for kernel in kernels if kernel.bytes_read > 40e6]
-    assert streaming == ["fusetrace_reduce_add"] * 2
+    ((body,),) = ft.jit(fn).lower(*arguments, target="sm_90").stages.bodies.values()
+    streaming = [each.work.section for each in body["contiguity"].segments() if each.work.footprint(Load) > 40e6]
+    assert len(streaming) == 2
+    assert not any(value.op in ("exp", "log1p") for section in streaming for _, value in section.of_kind(MapValue))

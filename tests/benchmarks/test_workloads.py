@@ -36,7 +36,7 @@ def test_no_kernel_spills_on_sm_90(name):
 
 
 @pytest.mark.nvrtc
-@pytest.mark.parametrize("arch", ["sm_80", "sm_100"])
+@pytest.mark.parametrize("arch", ["sm_80", pytest.param("sm_100", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", WORKLOADS)
 def test_kernels_compile_for_other_gpus(name, arch):
     for kernel in lower(name, arch).kernels:

@@ -75,7 +75,7 @@ def two_launches(x):
     return y / y.sum(1, keepdims=True), y.sum(0)
 
 
-@pytest.mark.parametrize("seed", range(16))
+@pytest.mark.parametrize("seed", [*range(6), *(pytest.param(each, marks=pytest.mark.slow) for each in range(6, 16))])
 def test_all_of_a_random_program_is_shown(seed, tmp_path):
     program = random_program(random.Random(seed), products=seed >= 12)
     with jax.enable_x64(program.x64):

@@ -21,7 +21,8 @@ from tests.passes.matmul_cases import TARGETS
 
 ON_MMA_SYNC = ("causal", "causal_float32", "cross_with_other_widths", "transposed_keys", "learned_bias", "decode")
 VARIATIONS = """causal_float16 head_of_32 head_of_96 unmasked equinox softmax_written_out alibi misaligned_bias sigmoid
-    added_mask_from_data decode_of_several_tokens narrow_mlp sinks_and_two_maxima fully_masked_rows transposed_keys"""
+    added_mask_from_data decode_of_several_tokens narrow_mlp sinks_and_two_maxima fully_masked_rows transposed_keys
+    learned_bias decode cross_with_other_widths small_fill softmax_where log_sum_exp misaligned_heads"""
 """These differ little from another case, or are run by another test too."""
 ONLY_FORWARD = ("decode_of_single_heads",)
 """For one query, the gradient of the keys is an outer product, which is as large as the cache."""

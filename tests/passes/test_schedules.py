@@ -106,7 +106,12 @@ PROGRAMS = {
 }
 
 
-@pytest.mark.parametrize("name", PROGRAMS)
+SLOW_PROGRAMS = ("odd layer norm backward", "group norm", "batch norm")
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(each, marks=[pytest.mark.slow] * (each in SLOW_PROGRAMS)) for each in PROGRAMS]
+)
 def test_every_kind_of_schedule_gives_the_same_values(name, rng):
     fn, shapes, dtype, wanted = PROGRAMS[name]
     args = [jnp.asarray(rng.standard_normal(shape) + 0.5, dtype) for shape in shapes]

@@ -47,7 +47,8 @@ def next_token_loss(logits, tokens):
     return optax.softmax_cross_entropy_with_integer_labels(logits, tokens[:, 1:]).mean()
 
 
-@pytest.mark.parametrize("name", ["gpt2", pytest.param("resnet50", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["gpt2", "resnet50"])
 def test_gradients_of_a_benchmark_model(name, monkeypatch):
     # A trace that decays at once keeps the gradients, before any clipping, in the optimiser's state.
     chain = optax.chain

@@ -91,7 +91,9 @@ KINDS = {
 }
 
 
-@pytest.mark.parametrize(("dtype", "error"), [(f32, 1e-4), (f16, 0.02), (bf16, 0.15)])
+@pytest.mark.parametrize(
+    ("dtype", "error"), [(f32, 1e-4), pytest.param(f16, 0.02, marks=pytest.mark.slow), (bf16, 0.15)]
+)
 @pytest.mark.parametrize("fn", KINDS.values(), ids=KINDS)
 def test_one_element_of_middling_size_is_held_to_its_precision(fn, dtype, error):
     def beside_a_fill(x):

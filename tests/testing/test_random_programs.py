@@ -20,7 +20,9 @@ from fusetrace.testing.fuzzer.trial import run_trial
 from fusetrace.testing.strategies import arrays, programs
 
 
-@pytest.mark.parametrize("seed", [*range(12), *(pytest.param(each, marks=pytest.mark.slow) for each in range(12, 24))])
+@pytest.mark.parametrize(
+    "seed", [pytest.param(each, marks=[pytest.mark.slow] * (each == 2 or each >= 12)) for each in range(24)]
+)
 def test_a_random_program_agrees_with_jax(seed):
     trial = run_trial(seed, shrink=False, if_killed=lambda trial: None, two_extents=seed % 4 == 0)
     assert trial.verdict == "passed", f"{trial.complaint}\n{trial.script}"
