@@ -24,7 +24,6 @@ NEWEST_PYTHON ?= python3.13
 NEWEST := $(VENV)-newest
 NEWEST_TESTS ?= $(patsubst %,tests/frontend/test_%.py,drop_in hijax plain_jax residuals switch) \
   tests/testing/test_each_element.py tests/passes/test_recomputation.py \
-  tests/passes/test_chains.py::test_the_gradient_of_a_jitted_function_saves_no_square \
   tests/runtime/test_interrupts.py tests/runtime/test_setup.py \
   tests/runtime/test_driver.py::test_xla_captures_only_the_launches_of_loops
 test-newest:

@@ -123,3 +123,10 @@ def test_effects_in_a_second_derivative():
     sin.defjvp(lambda primals, tangents: (sin(*primals), cos(*primals) * tangents[0]))
     cos.defjvp(lambda primals, tangents: (cos(*primals), -io_callback(np.sin, primals[0], *primals) * tangents[0]))
     np.testing.assert_allclose(jax.grad(jax.grad(ft.jit(lambda x: sin(x) ** 2)))(1.0), 2 * np.cos(2), rtol=1e-5)
+
+
+def test_the_weights_of_attention_are_not_saved():
+    """From JAX 0.12 on, `softmax` has a rule of its own, which asks for its result."""
+    x = jax.ShapeDtypeStruct((512, 64), jnp.bfloat16)
+    _, pullback = jax.eval_shape(lambda x: jax.vjp(ft.jit(lambda x: jax.nn.softmax(x @ x.T) @ x), x), x)
+    assert max(each.size for each in jax.tree.leaves(pullback)) < 512 * 512
