@@ -49,7 +49,7 @@ notebooks: $(DEV_ENV)
 
 # Each buffer gets an allocation of its own, or else memcheck would see only the edges of JAX's pool.
 # API errors are left out: fusetrace checks each of its own calls, and cuda-bindings asks an older driver for
-# functions that it lacks. XLA's autotuner and cuBLAS are off, since they crash the sanitizer, also in plain JAX.
+# functions that it lacks. Without these XLA_FLAGS the sanitizer crashes far more often, also on plain JAX.
 TOOLS ?= memcheck racecheck
 SANITIZED ?= $(patsubst %,tests/passes/test_%.py,schedules matmul chains loops sorts)
 sanitize: $(DEV_ENV)

@@ -59,18 +59,18 @@ def first_calls(names: Sequence[str], compilers: Sequence[str]) -> dict[str, dic
         args = jax.block_until_ready(jax.tree.map(lambda spec: jnp.ones(spec.shape, spec.dtype), specs))
         for compiler in compilers:
             jax.clear_caches()  # Or the second compiler would find the traces of jax.numpy's functions.
-            start = time.perf_counter()
-            jax.block_until_ready(JITS[compiler](functools.partial(fn))(*args))
-            seconds.setdefault(name, {})[compiler] = time.perf_counter() - start
+            seconds.setdefault(name, {})[compiler] = _first_call(compiler, fn, args)
     return seconds
 
 
 def first_call_of_program(name: str, compiler: str, tiny: bool) -> float:
-    """The same for a whole program."""
     fn, args = build(name, tiny)
-    jax.block_until_ready(args)
+    return _first_call(compiler, fn, jax.block_until_ready(args))
+
+
+def _first_call(compiler: str, fn: Callable[..., Any], args: Sequence[Any]) -> float:
     start = time.perf_counter()
-    jax.block_until_ready(JITS[compiler](fn)(*args))
+    jax.block_until_ready(JITS[compiler](functools.partial(fn))(*args))
     return time.perf_counter() - start
 
 

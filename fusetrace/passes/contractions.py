@@ -34,7 +34,7 @@ from fusetrace.ir.reducers import simple
 from fusetrace.ir.target import Target
 from fusetrace.ir.tensor_cores import operand_formats
 from fusetrace.passes.simplify import rewrite
-from fusetrace.passes.split_sums import in_parts, is_read_by_a_kernel, part_count
+from fusetrace.passes.split_sums import best_part_count, in_parts, is_read_by_a_kernel
 
 THIN = 8
 """The most rows, columns or terms of a thin contraction."""
@@ -91,10 +91,8 @@ def place_contractions(graph: Graph, target: Target) -> Graph:
         return builder.transpose(placed, [wanted.index(axis) for axis in range(len(wanted))])
 
     def add_product(builder: Builder, old_id: int, product: Contract) -> int:
-        parts, weights = (
-            part_count(builder, product, target),
-            max(product.operands, key=lambda each: builder[each].size),
-        )
+        parts = best_part_count(builder, product, target)
+        weights = max(product.operands, key=lambda each: builder[each].size)
         # XLA merges the products of one operand, such as a layer's queries, keys and values, which gives it more tiles.
         smaller = min(graph[old_id].operands, key=lambda each: graph[each].size)
         is_alone = sum(isinstance(graph[user], Contract) for user in users[smaller]) == 1

@@ -1,7 +1,7 @@
 """Splits the sum of a matrix product that has few rows, and leaves its parts to the kernel that reads the result.
 
 Such a product has too few tiles for the GPU. A library splits it too, but then adds the parts in a launch of its own,
-which is a fifth of a trip of a recurrent layer.
+in every trip of a recurrent layer.
 """
 
 import functools
@@ -32,7 +32,7 @@ def is_read_by_a_kernel(graph: Graph, users: list[list[int]], node_id: int) -> b
     return any(map(needs_a_kernel, users[node_id]))
 
 
-def part_count(builder: Builder, node: Contract, target: Target) -> int:
+def best_part_count(builder: Builder, node: Contract, target: Target) -> int:
     """Into how many parts a plain product's sum is best split."""
     left, right = map(builder.__getitem__, node.operands)
     has_tensor_cores = operand_formats(left.dtype, right.dtype, node.dtype, node.precision) is not None

@@ -19,6 +19,8 @@ from fusetrace.passes.matmul.parts import Group, Side, alignment_along
 from fusetrace.passes.recomputation import instructions
 
 _BASE_REGISTERS, _SPARE_REGISTERS = 30, 24
+_SPARE_REGISTERS_BEFORE_HOPPER = 32
+"""With no more than Hopper's, ptxas 13.0 spills in kernels for sm_80 whose loaders widen their weights."""
 _WGMMA_REGISTERS, _MMA_REGISTERS = 26, 52
 """Beside the sums. `mma.sync` needs its operands in registers too."""
 FETCHER_REGISTERS, _MOST_REGISTERS = 24, 232
@@ -200,8 +202,8 @@ def team_registers(geometry: Geometry, others: Sequence[tuple[int, Demand]]) -> 
     given = geometry.launch_registers
     multiplying = geometry.sum_registers + (_WGMMA_REGISTERS if geometry.is_hopper else _MMA_REGISTERS)
     needs = [_whole(demand.registers) for _, demand in others]
-    # Before Hopper, a loader also keeps the addresses of its copies.
-    if max(multiplying, max(needs) + _SPARE_REGISTERS + 8 * (not geometry.is_hopper)) <= given:
+    margin = _SPARE_REGISTERS if geometry.is_hopper else _SPARE_REGISTERS_BEFORE_HOPPER
+    if max(multiplying, max(needs) + margin) <= given:
         return 0, [0] * len(others)
     if not geometry.is_hopper or _whole(multiplying) > _MOST_REGISTERS:
         return None
