@@ -49,16 +49,20 @@ notebooks: $(DEV_ENV)
 
 # Each buffer gets an allocation of its own, or else memcheck would see only the edges of JAX's pool.
 # API errors are left out: fusetrace checks each of its own calls, and cuda-bindings asks an older driver for
-# functions that it lacks. Without these XLA_FLAGS the sanitizer crashes far more often, also on plain JAX.
+# functions that it lacks. The sanitizer crashes or hangs when it follows child processes, so each batch of tests
+# has one to itself. Version 2025.3 also needs these XLA_FLAGS, even for plain JAX.
 TOOLS ?= memcheck racecheck
+JOBS ?= 4
 SANITIZED ?= $(patsubst %,tests/passes/test_%.py,schedules matmul chains loops sorts)
 sanitize: $(DEV_ENV)
 	$(RUN) -c 'import jax, sys; jax.default_backend() == "gpu" or sys.exit("make sanitize needs a GPU, and JAX sees none")'
+	listed=$$($(RUN) -m pytest --collect-only -q $(SANITIZED)) || { echo "$$listed"; exit 1; }; \
 	status=0; for tool in $(TOOLS); do \
+	  echo "$$listed" | grep :: | shuf | \
 	  XLA_PYTHON_CLIENT_ALLOCATOR=platform XLA_FLAGS="--xla_gpu_autotune_level=0 --xla_gpu_cublas_fallback=false" \
-	  compute-sanitizer --tool $$tool --kernel-name kns=fusetrace \
-	    --report-api-errors no --target-processes all --print-limit 0 --error-exitcode 1 \
-	    $(RUN) -m pytest $(SANITIZED) $$(test $$tool = racecheck && echo --every-lane-arrives) $(ARGS) || status=1; \
+	  xargs -d '\n' -n 16 -P $(JOBS) compute-sanitizer --tool $$tool --kernel-name kns=fusetrace \
+	    --report-api-errors no --target-processes application-only --print-limit 0 --error-exitcode 1 \
+	    $(RUN) -m pytest -q $$(test $$tool = racecheck && echo --every-lane-arrives) $(ARGS) || status=1; \
 	done; exit $$status
 
 bench: $(DEV_ENV)

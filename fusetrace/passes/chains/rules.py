@@ -155,7 +155,8 @@ def move_factors_out(values: Values, roots: Sequence[int]) -> list[int]:
         if is_float16 and (not _exponentials(values, factors) or _has_small_total(values, factoriser, outside.thin)):
             outside = Factors()  # They may be what keeps the terms within float16's range.
         if is_float16 and abs(outside.constant) > 1:
-            outside = replace(outside, constant=1.0)  # Without it, more of the terms would be subnormal.
+            # A power of two stays, or more terms would be subnormal. The rest would bias every row's weight of 1.
+            outside = replace(outside, constant=2 * math.frexp(outside.constant)[0])
         total = values.like(value, values, [factoriser.built(factors.without(outside)), *operands[1:]])
         scaled = values.map("mul", total, factoriser.built(outside))
         if not (factors.masks and outside.thin):
