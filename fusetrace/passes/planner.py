@@ -22,6 +22,7 @@ from fusetrace.passes.chains.cost import schedule_chain
 from fusetrace.passes.contiguity import analyse_contiguity
 from fusetrace.passes.domain.find import find_domain
 from fusetrace.passes.manager import for_each_segment
+from fusetrace.passes.matmul.cost import least_matmul_time
 from fusetrace.passes.matmul.search import best_matmul, has_products
 from fusetrace.passes.schedule.leading import at_nominal_extent, stretched
 from fusetrace.passes.schedule.legality import check_schedule
@@ -79,6 +80,16 @@ class Planner:
         if isinstance(answer, Rejected) or answer.section.sources == contiguity.section.sources:
             return answer
         return replace(answer, contiguity=contiguity)
+
+    def least_time(self, graph: Graph) -> float:
+        """What no schedule of the graph beats."""
+        section = self.section(graph)
+        if isinstance(section, Rejected):
+            return 0.0
+        contiguity = self._analysed(section)
+        if has_products(section):
+            return least_matmul_time(contiguity, self.target)
+        return self.target.costs.kernel_start_us + contiguity.footprint(Access) / self.target.bytes_per_us
 
     def answers_about(self, graphs: Iterable[Graph]) -> tuple[tuple[Hashable, Any], ...]:
         """All that the `domain` and `schedule` passes will ask about these segments."""

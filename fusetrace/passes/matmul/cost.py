@@ -3,10 +3,11 @@
 import math
 from collections.abc import Sequence
 
+from fusetrace.ir.analyses import Contiguity
 from fusetrace.ir.index import ceil_div
 from fusetrace.ir.schedule import part_count
-from fusetrace.ir.section import Access, ReduceValue
-from fusetrace.ir.target import Target, arch_number
+from fusetrace.ir.section import Access, DotValue, ReduceValue
+from fusetrace.ir.target import Target, arch_number, has_wgmma
 from fusetrace.ir.tensor_cores import WARPGROUP, WARPGROUP_ROWS
 from fusetrace.passes.matmul.demands import Demand
 from fusetrace.passes.matmul.geometry import WARP_ROWS, Geometry
@@ -33,6 +34,24 @@ def library_time(multiply_adds: float, operand_bits: int, nbytes: int, target: T
     cycles = multiply_adds * operand_bits / 8 / (peak * share), widened / costs.library_widened_per_cycle
     limits = [each / (target.sm_count * target.cycles_per_us) for each in cycles]
     return costs.library_start_us + _blend([*limits, nbytes / target.bytes_per_us / costs.library_bandwidth], target)
+
+
+def least_matmul_time(contiguity: Contiguity, target: Target) -> float:
+    """What `kernel_time` would be if tiles wasted nothing, and no team kept the tensor cores waiting."""
+    costs, varies = target.costs.matmul, contiguity.broadcast.varies
+    work = sum(
+        extent_of({*varies[value_id], *dot.axes}) * dot.formats[0].bits / 8
+        for value_id, dot in contiguity.section.of_kind(DotValue)
+    )
+    moving = contiguity.footprint(Access) / target.bytes_per_us / costs.bandwidth
+    busy = work / (_rate(target) * target.sm_count * target.cycles_per_us) + moving * costs.memory_drag
+    return costs.start_us + _blend([busy, moving], target)
+
+
+def _rate(target: Target) -> float:
+    """What our kernels reach of `peak_rate`."""
+    costs, peak = target.costs.matmul, peak_rate(target)
+    return peak * costs.wgmma_share if has_wgmma(target) else min(peak, _MMA_SYNC_PEAK) * costs.mma_sync_share
 
 
 def kernel_time(geometry: Geometry, loaders: Sequence[tuple[int, Demand]], epilogue: Demand) -> float:
@@ -79,9 +98,8 @@ def _step_cycles(geometry: Geometry, latency: float) -> float:
     """The tensor cores', or those of whatever keeps them waiting."""
     target, costs, (rows, columns) = geometry.target, geometry.target.costs.matmul, geometry.operands
     depth_bytes = geometry.used_depth * rows.dtype.bits / 8
-    peak = _PEAKS.get(arch_number(target.arch), _USUAL_PEAK)
-    rate = peak * costs.wgmma_share if geometry.is_hopper else min(peak, _MMA_SYNC_PEAK) * costs.mma_sync_share
-    multiplying = rows.lines * columns.lines * depth_bytes / rate * (1 + costs.promotion_penalty * geometry.promotes)
+    multiplying = rows.lines * columns.lines * depth_bytes / _rate(target)
+    multiplying *= 1 + costs.promotion_penalty * geometry.promotes
     fetched = depth_bytes * sum(
         min(tile.lines, len(side.values) * math.prod(map(extent_of, side.groups))) * _fetched_share(geometry, side)
         for side, tile in zip(geometry.sides, geometry.operands, strict=True)

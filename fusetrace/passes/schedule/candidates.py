@@ -11,10 +11,10 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from fusetrace.ir.analyses import VECTOR_BITS
-from fusetrace.ir.index import ceil_div
+from fusetrace.ir.index import Var, ceil_div
 from fusetrace.ir.schedule import Tiling
 from fusetrace.ir.target import WARP, Target
-from fusetrace.passes.schedule.features import CostFeatures, Groups
+from fusetrace.passes.schedule.features import CostFeatures
 from fusetrace.passes.schedule.groups import SHORT_RUN, heavy_patterns, natural_vector_widths
 from fusetrace.passes.schedule.legality import row_start
 
@@ -40,7 +40,7 @@ def _power_of_two(count: int) -> int:
 class _Setting(NamedTuple):
     """All that the tilings depend on. Most sections of one program have one of a few settings."""
 
-    groups: Groups
+    extents: tuple[int, ...]
     widths: tuple[int, ...]
     is_staged: bool
     is_shifted: bool
@@ -61,11 +61,22 @@ class Outline(NamedTuple):
     align_to: int | None = None
 
 
+class _Pieces(NamedTuple):
+    """A `Tiling` without its axes. Thousands are listed for each that is costed, and these are quicker to make."""
+
+    step: int
+    block: int
+    rank: int
+    rep: int
+    thread: int
+    lane: int
+
+
 class _Option(NamedTuple):
     awkwardness: float
     number: int
     """Its place among all that were listed, which settles ties."""
-    tilings: tuple[Tiling, ...]
+    tilings: tuple[_Pieces, ...]
 
 
 _Options = dict[object, dict[int, list[_Option]]]
@@ -79,6 +90,7 @@ class Candidates:
         points, loaded = math.prod(features.extents), features.loaded_bytes
         self._ideal = min(_BYTES_IN_FLIGHT / max(loaded / points, 1), max(points / (target.sm_count * 512), 1))
         """Elements for each thread: enough to hide latency, but not so many that the GPU is left short of threads."""
+        self._groups = features.groups
         self._kinds: list[tuple[_AccessPlan, dict[int, list[_Option]]]] = []
         if not features.groups:
             self._kinds.append((_AccessPlan(()), {1: [_Option(0.0, 0, ())]}))
@@ -88,54 +100,63 @@ class Candidates:
         roles = frozenset(features.persistent), frozenset(features.terminal), frozenset(scanned), frozenset(sides)
         for plan in dict.fromkeys(_access_plans(features)):
             setting = _Setting(
-                features.groups, plan.widths, bool(plan.staged), plan.align_to is not None, *roles, target, threads
+                tuple(features.extents),
+                plan.widths,
+                bool(plan.staged),
+                plan.align_to is not None,
+                *roles,
+                target,
+                threads,
             )
             self._kinds += [(plan, options) for options in _options(setting).values()]
         self._kinds.sort(key=lambda kind: self._best(kind[1], 1)[0][0])
 
-    def _best(self, options: dict[int, list[_Option]], count: int) -> list[tuple[float, int, tuple[Tiling, ...]]]:
-        scored = [
-            (round(awkwardness + abs(math.log2(elements / self._ideal)), 9), number, tilings)
-            for elements, alike in options.items()
-            for awkwardness, number, tilings in alike[:count]
-        ]
+    def _best(self, options: dict[int, list[_Option]], count: int) -> list[tuple[float, int, tuple[_Pieces, ...]]]:
+        scored = []
+        for elements, alike in options.items():
+            distance = abs(math.log2(elements / self._ideal))
+            for awkwardness, number, tilings in alike[:count]:
+                scored.append((round(awkwardness + distance, 9), number, tilings))
         return sorted(scored)[:count]
 
     def shortlist(self, breadth: int) -> list[Outline]:
         """The first few outlines of each kind. Costing them all would take longer than compiling the kernel."""
         return [
-            Outline(tilings, plan.staged, plan.align_to)
+            Outline(tuple(map(_along, self._groups, tilings)), plan.staged, plan.align_to)
             for place, (plan, options) in enumerate(self._kinds, start=1)
             for _, _, tilings in self._best(options, ceil_div(breadth, place))
         ]
 
 
-@functools.lru_cache(maxsize=256)
+def _along(axes: tuple[Var, ...], pieces: _Pieces) -> Tiling:
+    return Tiling(axes, *pieces)
+
+
+@functools.lru_cache(maxsize=512)
 def _options(setting: _Setting) -> _Options:
     found: _Options = {}
-    points = math.prod(axis.extent for group in setting.groups for axis in group)
-    sides = [(group, min(math.prod(axis.extent for axis in setting.groups[group]), 64)) for group in setting.sides]
+    points, most_threads = math.prod(setting.extents), setting.target.threads_per_block
+    sides = [(group, min(setting.extents[group], 64)) for group in setting.sides]
     for number, tilings in enumerate(_Tiler(setting).tilings()):
         elements = threads = cluster = covered = 1
-        for tiling in tilings:
-            elements *= tiling.rep * tiling.lane
-            threads *= tiling.thread
-            cluster *= tiling.rank
-            covered *= tiling.step * tiling.block
-        if (
-            elements > _MOST_ELEMENTS
-            or threads > setting.target.threads_per_block
-            or setting.threads not in (None, threads)
-        ):
+        serial = 0
+        for step, block, rank, rep, thread, lane in tilings:
+            elements *= rep * lane
+            threads *= thread
+            cluster *= rank
+            covered *= step * block
+            serial = 2 * serial + (step > 1)
+        if elements > _MOST_ELEMENTS or threads > most_threads or setting.threads not in (None, threads):
             continue
         # How far it is, in powers of two, from full warps of threads that are in range and read whole lines.
         awkwardness = -4 * math.log2(points / (covered * cluster * elements * ceil_div(threads, WARP) * WARP))
         awkwardness += abs(math.log2(threads / min(256, points / elements + 1))) / 2 + math.log2(cluster) / 4
         for group, wanted in sides:
-            run = (tilings[group].rep if group else 1) * tilings[group].thread * tilings[group].lane
+            _, _, _, rep, thread, lane = tilings[group]
+            run = (rep if group else 1) * thread * lane
             awkwardness += math.log2(wanted / run) / 2 if wanted > run else 0
-        kind = tuple([tiling.step > 1 for tiling in tilings]), cluster > 1
-        found.setdefault(kind, {}).setdefault(elements, []).append(_Option(round(awkwardness, 12), number, tilings))
+        alike = found.setdefault((serial, cluster > 1), {}).setdefault(elements, [])
+        alike.append(_Option(round(awkwardness, 12), number, tilings))
     for options in found.values():
         for alike in options.values():
             alike.sort()
@@ -191,26 +212,29 @@ class _Tiler:
         usual = sorted({min(size, self.target.threads_per_block) for size in (128, 256)})
         self.block_sizes = [setting.threads] if setting.threads else usual
         self.persistent, self.terminal, self.scanned = setting.persistent, setting.terminal, setting.scanned
-        self.main = max(self.persistent or self.terminal or {len(setting.groups) - 1})
-        extents = [math.prod(axis.extent for axis in group) for group in setting.groups]
+        self.main = max(self.persistent or self.terminal or {len(setting.extents) - 1})
+        extents = list(setting.extents)
         extents[0] += setting.widths[0] - 1 if setting.is_shifted else 0
         self.vectors = list(map(ceil_div, extents, setting.widths))
-        self._outer: dict[tuple[int, int, tuple[int, ...]], list[Tiling]] = {}
+        self._fills: dict[tuple[int, int, int], list[tuple[_Pieces, ...]]] = {}
 
-    def tilings(self) -> Iterator[tuple[Tiling, ...]]:
+    def tilings(self) -> Iterator[tuple[_Pieces, ...]]:
         mains = functools.cache(lambda used: list(dict.fromkeys(self._main(used))))
         for inner in itertools.product(*(self._inner(group) for group in range(self.main))):
-            for main in mains(math.prod(tiling.thread for tiling in inner)):
-                yield from self._fill((*inner, main))
+            used = math.prod(tiling.thread for tiling in inner)
+            elements = math.prod(tiling.rep * tiling.lane for tiling in inner)
+            for main in mains(used):
+                for outer in self._fill(self.main + 1, used * main.thread, elements * main.rep * main.lane):
+                    yield (*inner, main, *outer)
 
-    def _tiling(self, group: int, thread: int, rep: int, rank: int = 1, *, serial: bool = False) -> Tiling:
+    def _tiling(self, group: int, thread: int, rep: int, rank: int = 1, *, serial: bool = False) -> _Pieces:
         """The rest of the group goes to a serial loop or to the grid."""
         rep = min(rep, ceil_div(self.vectors[group], thread * rank))
         rest = ceil_div(self.vectors[group], thread * rep * rank)
         step, block = (rest, 1) if serial else (1, rest)
-        return Tiling(self.setting.groups[group], step, block, rank, rep, thread, self.setting.widths[group])
+        return _Pieces(step, block, rank, rep, thread, self.setting.widths[group])
 
-    def _inner(self, group: int) -> list[Tiling]:
+    def _inner(self, group: int) -> list[_Pieces]:
         vectors, whole = self.vectors[group], _power_of_two(self.vectors[group])
         if group in self.persistent:
             counts = {max(1, whole >> halvings) for halvings in range(3)} | ({vectors} if vectors <= 64 else set())
@@ -237,7 +261,7 @@ class _Tiler:
             tilings.append(self._tiling(group, WARP, ceil_div(vectors, WARP)))
         return list(dict.fromkeys(tilings))
 
-    def _main(self, used: int) -> Iterator[Tiling]:
+    def _main(self, used: int) -> Iterator[_Pieces]:
         if self.main not in self.persistent | self.terminal:
             yield from self._shares(self.main, used, (1, 2, 4, 8, 16) if self.setting.is_staged else (1, 2, 4, 8))
             return
@@ -263,7 +287,7 @@ class _Tiler:
                     for rep in (1, 2, 4, 8) + ((16,) if self.setting.widths[0] == 1 else ()):
                         yield self._tiling(self.main, count, rep, rank, serial=True)
 
-    def _shares(self, group: int, used: int, reps: tuple[int, ...]) -> Iterator[Tiling]:
+    def _shares(self, group: int, used: int, reps: tuple[int, ...]) -> Iterator[_Pieces]:
         """The group takes the threads that the block still lacks."""
         for size in self.block_sizes:
             count = max(1, size // used)
@@ -274,21 +298,22 @@ class _Tiler:
                 for rep in reps:
                     yield self._tiling(group, thread, rep, serial=group in self.terminal)
 
-    def _fill(self, chosen: tuple[Tiling, ...]) -> list[tuple[Tiling, ...]]:
-        """Each way for the groups outside the chosen ones to fill the block."""
-        group, used, elements = len(chosen), 1, 1
-        for tiling in chosen:
-            used, elements = used * tiling.thread, elements * tiling.rep * tiling.lane
+    def _fill(self, group: int, used: int, elements: int) -> list[tuple[_Pieces, ...]]:
+        """Each way for this group and those outside it to fill a block, of which so much is taken."""
         if elements > _MOST_ELEMENTS:
             return []
-        if group == len(self.setting.groups):
-            return [chosen]
-        reps: tuple[int, ...] = (1, 2, 4) if elements <= 16 and group == self.main + 1 else (1,)
-        if len(reps) > 1 and elements <= 8 and group + 1 < len(self.setting.groups):
-            reps += (8,)  # These rows share what varies only along the groups outside them.
-        if (key := (group, used, reps)) not in self._outer:
-            self._outer[key] = list(dict.fromkeys(self._shares(*key)))
-        return [filled for tiling in self._outer[key] for filled in self._fill((*chosen, tiling))]
+        if group == len(self.vectors):
+            return [()]
+        if (key := (group, used, elements)) not in self._fills:
+            reps: tuple[int, ...] = (1, 2, 4) if elements <= 16 and group == self.main + 1 else (1,)
+            if len(reps) > 1 and elements <= 8 and group + 1 < len(self.vectors):
+                reps += (8,)  # These rows share what varies only along the groups outside them.
+            self._fills[key] = [
+                (tiling, *outer)
+                for tiling in dict.fromkeys(self._shares(group, used, reps))
+                for outer in self._fill(group + 1, used * tiling.thread, elements * tiling.rep * tiling.lane)
+            ]
+        return self._fills[key]
 
 
 def shared_out(tilings: tuple[Tiling, ...], group: int, blocks: int) -> tuple[Tiling, ...]:

@@ -51,8 +51,7 @@ class ProductChooser:
 
         reason = self._why_not(product)
         needs_gain = product.contraction.matmul == "auto" and not self._referee
-        proposals = () if reason else self._proposer.proposals(product, may_inline, needs_gain=needs_gain)
-        best = max(proposals, key=lambda each: each.gain, default=None)
+        best = None if reason else self._proposer.best(product, may_inline, needs_gain=needs_gain)
         if best is None:
             self._leave(call, reason or self._proposer.obstacle)
             return True

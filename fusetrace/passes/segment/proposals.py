@@ -51,6 +51,19 @@ class Proposal:
         return self.theirs - self.ours
 
 
+@dataclass(frozen=True)
+class _Draft:
+    """A proposal whose kernels have no schedules yet."""
+
+    products: tuple[Product, ...]
+    edits: Mapping[int, Node]
+    replaced: tuple[Group, ...]
+    kernels: tuple[Subgraph, ...]
+    added_launches_us: float
+    theirs: float
+    most_gain: float
+
+
 class Proposer:
     def __init__(self, around: Neighbourhood) -> None:
         self._around, self._prologues = around, Prologues(around)
@@ -59,10 +72,20 @@ class Proposer:
         self.obstacle = ""
         """Why the last proposal was impossible."""
 
-    def proposals(
-        self, product: Product, may_inline: Callable[[Group], bool], *, needs_gain: bool
-    ) -> Iterator[Proposal]:
-        """With `needs_gain`, none are made for a product that has nothing to fuse with."""
+    def best(self, product: Product, may_inline: Callable[[Group], bool], *, needs_gain: bool) -> Proposal | None:
+        """The proposal that gains most. With `needs_gain`, it may be any one that loses, if all do.
+
+        Searching for schedules takes most of the time, so those that could gain most are tried first.
+        """
+        best = None
+        for draft in sorted(self._drafts(product, may_inline, needs_gain), key=lambda each: -each.most_gain):
+            if best and draft.most_gain <= max(best.gain, 0 if needs_gain else -math.inf):
+                break
+            if (proposal := self._scheduled(draft)) and (best is None or proposal.gain > best.gain):
+                best = proposal
+        return best
+
+    def _drafts(self, product: Product, may_inline: Callable[[Group], bool], needs_gain: bool) -> Iterator[_Draft]:
         around, alone = self._around, Epilogue(((product.head,),))
         epoch, readers = around.evaluations[product.call].epoch, around.readers(product.head)
         readers = [each for each in readers if around.is_open(each) and each.epoch - epoch <= MOST_CALLS_BETWEEN + 1]
@@ -73,10 +96,10 @@ class Proposer:
             return
         for feeds in _combinations(choices):
             for parts in (1, *self._part_counts(product)):
-                yield from self._proposal([product], feeds, alone, parts)
+                yield from self._draft([product], feeds, alone, parts)
         for feeds in _combinations(choices):
             for epilogue in by_slices(around, product.head, readers):
-                yield from self._proposal([product], feeds, epilogue)
+                yield from self._draft([product], feeds, epilogue)
         for reader in readers[:_MOST_READERS]:
             twins = [
                 each
@@ -86,7 +109,7 @@ class Proposer:
             for products in ([product], [*twins[:1], product])[: 1 + bool(twins)]:
                 ways = list(epilogues(around, [each.head for each in products], reader))
                 for feeds, epilogue in itertools.product(_combinations(self._feeds(products, may_inline)), ways):
-                    yield from self._proposal(products, feeds, epilogue)
+                    yield from self._draft(products, feeds, epilogue)
 
     def _are_twins(self, first: Product, second: Product) -> bool:
         """Whether they are alike but for one operand, as a gate and what it multiplies are."""
@@ -116,9 +139,9 @@ class Proposer:
                 counts |= {max(fills, key=lambda parts: min(fills[parts], _FULL_ENOUGH)), min(most, sms // tiles)}
         return sorted(count for count in counts if count > 1)
 
-    def _proposal(
+    def _draft(
         self, products: Sequence[Product], feeds: Mapping[tuple[int, int], Feed], epilogue: Epilogue, parts: int = 1
-    ) -> Iterator[Proposal]:
+    ) -> Iterator[_Draft]:
         """Nothing if it is impossible."""
         around = self._around
         neighbours = [*epilogue.replaced, *(group for feed in feeds.values() for group in feed.replaced)]
@@ -135,15 +158,21 @@ class Proposer:
             if (subgraphs := around.in_running_order(wanted, [*calls, *neighbours])) is None:
                 self.obstacle = "what is fused with it would have to wait for its own result"
                 return
-            kernels = []
-            for subgraph in subgraphs:
+            least = sum(map(self._subgraphs.least_time, subgraphs))
+        launches = (len(subgraphs) - len(products) - len(neighbours)) * self._target.costs.launch_us
+        replaced = (*calls, *neighbours)
+        yield _Draft(tuple(products), edits, replaced, tuple(subgraphs), launches, theirs, theirs - least - launches)
+
+    def _scheduled(self, draft: _Draft) -> Proposal | None:
+        kernels = []
+        with self._edited(draft.edits):
+            for subgraph in draft.kernels:
                 if isinstance(scheduled := self._subgraphs.schedule(subgraph, may_split=True), Rejected):
                     self.obstacle = scheduled.reason
-                    return
+                    return None
                 kernels.append((subgraph, scheduled))
-        launches = (len(kernels) - len(products) - len(neighbours)) * self._target.costs.launch_us
-        ours = sum(scheduled.microseconds for _, scheduled in kernels) + launches
-        yield Proposal(tuple(products), edits, (*calls, *neighbours), tuple(kernels), ours, theirs)
+        ours = sum(scheduled.microseconds for _, scheduled in kernels) + draft.added_launches_us
+        return Proposal(draft.products, draft.edits, draft.replaced, tuple(kernels), ours, draft.theirs)
 
     def _edits(self, product: Product, contraction: Contract, parts: int) -> dict[int, Node]:
         """The nodes that make the product's result, in place of XLA's call."""

@@ -32,6 +32,7 @@ class Subgraphs:
         self._kinds: list[int] = []
         self._kind_numbers: dict[Node, int] = {}
         self._answers: dict[object, Scheduled | Rejected] = {}
+        self._least_times: dict[object, float] = {}
         self._graphs: dict[object, Graph] = {}
         for node_id, node in enumerate(graph.nodes):
             self.append(node, node_id)
@@ -87,6 +88,13 @@ class Subgraphs:
             with blaming(self.nodes[node_id] for node_id in subgraph.body):
                 self._answers[key] = self.planner.plan(self.graph(subgraph), may_split=may_split, quick=quick)
         return self._answers[key]
+
+    def least_time(self, subgraph: Subgraph) -> float:
+        """What none of its schedules beats. This needs no search."""
+        if (key := self._structure(subgraph)) not in self._least_times:
+            with blaming(self.nodes[node_id] for node_id in subgraph.body):
+                self._least_times[key] = self.planner.least_time(self.graph(subgraph))
+        return self._least_times[key]
 
     def _outputs_if_split(self, subgraph: Subgraph) -> int:
         """A reduction that is left in parts writes all of its reducer's tuple, however little of it is wanted."""
