@@ -61,15 +61,13 @@ def _comparison(name: str, tiny: bool) -> Comparison:
     fn, args = build(name, tiny)
     jax.block_until_ready(args)
     compiled, figures = {}, {}
-    # We go first, so that what XLA has already autotuned never shortens our first call.
     for by in RIVALS:
-        start, figures[by] = time.perf_counter(), {}
+        figures[by] = {}
         try:
             compiled[by] = compile_with(by, fn, args)
         except UnsupportedError as error:
-            start, figures[by] = time.perf_counter(), {"fallback": str(error)}
+            figures[by] = {"fallback": str(error)}
             compiled[by] = fusetrace.jit(functools.partial(fn)).trace(*args).lower().compile()
-        figures[by]["first_call_s"] = time.perf_counter() - start
         figures[by]["temporary_bytes"] = compiled[by].memory_analysis().temp_size_in_bytes
     for peer, peer_fn in getattr(fn, "peers", {}).items():
         outcome = attempt(functools.partial(compile_with, "xla", peer_fn, args))
@@ -86,7 +84,7 @@ def time_program(name: str, settings: Settings) -> Row:
     comparison = _comparison(name, settings.tiny)
     calls = {by: functools.partial(compiled, *comparison.args) for by, compiled in comparison.compiled.items()}
     figures = comparison.figures
-    _check_first_calls(name, calls, comparison)
+    _check_results(name, calls, comparison)
     is_whole = name in WALL_SPEEDUPS
     if is_whole:
         for by, seconds in _wall_times(calls, settings.repeats).items():
@@ -100,13 +98,8 @@ def time_program(name: str, settings: Settings) -> Row:
     return figures | ({"profiler_error": profiled.error} if profiled.error else {})
 
 
-def _check_first_calls(name: str, calls: Calls, comparison: Comparison) -> None:
-    results = {}
-    for by in RIVALS:
-        start = time.perf_counter()
-        results[by] = jax.block_until_ready(calls[by]())
-        comparison.figures[by]["first_call_s"] += time.perf_counter() - start
-    ours, theirs = results["fusetrace"], results["xla"]
+def _check_results(name: str, calls: Calls, comparison: Comparison) -> None:
+    ours, theirs = (jax.block_until_ready(calls[by]()) for by in ("fusetrace", "xla"))
     if name in MODEL_SPEEDUPS:
         wrong, distance = _model_disagreement(ours, theirs, _with_noisy_weights(comparison), comparison.tolerance)
     else:

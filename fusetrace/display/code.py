@@ -7,11 +7,10 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 
 from fusetrace.display.markup import Content, Html, code_cell, folded, join, lines, note, table, tag, tint
-from fusetrace.display.places import place
 from fusetrace.ir.kernel.printer import format_ops
 from fusetrace.ir.kernel.routine import Routine
 from fusetrace.ir.plan import PRELUDE_END
-from fusetrace.ir.words import counted
+from fusetrace.ir.words import counted, place
 
 _MOST_LINES = 600
 _QUOTE = re.compile(r"( *)// (.*?):(\d+) `(.*)`")

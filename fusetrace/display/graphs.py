@@ -7,10 +7,10 @@ from dataclasses import replace
 from fusetrace.display.code import expression
 from fusetrace.display.drawing import Box, draw
 from fusetrace.display.markup import MOST_ROWS, Html, code_cell, folded, join, note, table, tag
-from fusetrace.display.places import cited, place
+from fusetrace.display.places import cited
 from fusetrace.ir.nodes import Call, Constant, Fold, Graph, Input, Map, Node, Result, Source, array_type
 from fusetrace.ir.printer import format_node
-from fusetrace.ir.words import counted, listed, shortened, size
+from fusetrace.ir.words import counted, listed, place, shortened, size
 
 MOST_DRAWN = 100
 _NEIGHBOURS = 20

@@ -1,18 +1,8 @@
 """Places in the user's program, as a reader wants them."""
 
-import re
-
 from fusetrace.display.markup import Html, join, tag
 from fusetrace.ir.nodes import Source
-from fusetrace.ir.words import shortened
-
-_NOTEBOOK_CELL = re.compile(r"\d{5,}\.py|<ipython-input-.*>")
-
-
-def place(file: str, line: int | str) -> str:
-    """Without the directory. A notebook's cells have meaningless names."""
-    name = file.replace("\\", "/").rpartition("/")[2]
-    return f"{'cell' if _NOTEBOOK_CELL.fullmatch(name) else name}:{line}"
+from fusetrace.ir.words import place, shortened
 
 
 def place_and_module(source: Source | None) -> str:

@@ -12,14 +12,14 @@ from fusetrace.display.differences import changes, difference_view, tally
 from fusetrace.display.graphs import graph_view
 from fusetrace.display.launches import Launched, by_kind, launches_of, overview
 from fusetrace.display.markup import Html, folded, join, note, styled, table, tag, tint, write_page
-from fusetrace.display.places import cited, place
+from fusetrace.display.places import cited
 from fusetrace.display.stages import ask_for, distinct_segments, keyed_segments, launch_heading, signature
 from fusetrace.display.works import buffer_shapes, launch_facts, work_view
 from fusetrace.ir.nodes import Call, Graph, Source
 from fusetrace.ir.plan import Kernel, Launch, Plan
 from fusetrace.ir.program import Bundle, Evaluate, Program, Segment
 from fusetrace.ir.target import Target
-from fusetrace.ir.words import counted, size
+from fusetrace.ir.words import counted, place, size
 
 Stages = Mapping[str, Any]
 _KINDS_IN_BRIEF, _MOST_KINDS, _MOST_SEGMENTS, _MOST_PAGES = 12, 300, 4, 100

@@ -1,6 +1,9 @@
-"""Counts, sizes and types, as a reader wants them."""
+"""Counts, sizes and places, as a reader wants them."""
 
+import re
 from collections.abc import Iterable
+
+_NOTEBOOK_CELL = re.compile(r"\d{5,}\.py|<ipython-input-.*>")
 
 
 def counted(count: int, noun: str) -> str:
@@ -22,3 +25,9 @@ def shortened(text: str, most: int) -> str:
 def listed(items: Iterable[object], most: int = 6) -> str:
     words = list(map(str, items))
     return ", ".join(words[:most]) + (f" and {len(words) - most:,} more" if len(words) > most else "")
+
+
+def place(file: str, line: int | str) -> str:
+    """Without the directory. A notebook's cells have meaningless names."""
+    name = file.replace("\\", "/").rpartition("/")[2]
+    return f"{'cell' if _NOTEBOOK_CELL.fullmatch(name) else name}:{line}"

@@ -1,5 +1,6 @@
 """Put independent segments into one launch. Each keeps its own axes, schedule and range of blocks."""
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
@@ -14,7 +15,7 @@ from fusetrace.passes.planner import Planner
 _MOST_ROUTINES = 24
 """Differing sections in one kernel; more would make it slow to compile."""
 _LOOKBACK = 8
-_ROOMY_REGISTERS = 96
+_ROOMY_REGISTERS = 64
 _HUGE_BYTES = 1 << 30
 """Sparing so much memory by overwriting an input is worth a launch."""
 
@@ -161,9 +162,18 @@ class _Bundler:
         most = max(work.registers for work, _ in works)
         busy = 0.0
         for work, count in works:
-            slowdown = 1.1 if most > max(2 * work.registers, _ROOMY_REGISTERS) else 1.0
+            slowdown = self._slowdown(work, most)
             busy += count * work.microseconds * slowdown * min(1.0, work.schedule.blocks / self.target.sm_count)
         return max(busy, *(work.microseconds for work, _ in works))
+
+    def _slowdown(self, work: Scheduled, registers: int) -> float:
+        """With this many registers for each thread, an SM holds fewer threads to hide each other's waits."""
+        if registers <= max(2 * work.registers, _ROOMY_REGISTERS):
+            return 1.0
+        target = self.target
+        threads = min(target.threads_per_sm, work.schedule.blocks * work.schedule.threads / target.sm_count)
+        alone, shared = (min(threads, target.registers_per_sm / each) for each in (work.registers, registers))
+        return math.sqrt(alone / shared)
 
 
 def _slowest_first(work: Scheduled) -> tuple[bool, float]:

@@ -3,13 +3,13 @@
 import math
 from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
-from pathlib import PurePath
 
 from fusetrace.ir.dtypes import BF16, F16, F32, DType
 from fusetrace.ir.index import Var
 from fusetrace.ir.nodes import Call, Concat, Contract, Gather, Graph, Map, Node, Reduce, View, loop_extents
 from fusetrace.ir.tensor_cores import LONGEST_BOX, operand_formats
 from fusetrace.passes.chains.coordinates import Coordinates, behind, beyond, cut_in, in_digits
+from fusetrace.passes.reasons import describe
 from fusetrace.passes.segment.limits import LEAST_CHAINED_MULTIPLY_ADDS, LEAST_MULTIPLY_ADDS
 
 DEPTHS = range(8, LONGEST_BOX + 1)
@@ -26,20 +26,6 @@ class Obstacle(Exception):
 
 class NeedsCut(Exception):
     """An axis must be cut in two, and the region found again."""
-
-
-def describe(node: Node, problem: str, *, briefly: bool = False) -> str:
-    """With the node's line, or `briefly` with only its number and its file's name."""
-    if isinstance(node, Call):
-        what = node.primitive
-    elif isinstance(node, View):
-        what = "shift, slice or transpose"
-    else:
-        what = "product" if isinstance(node, Contract) else getattr(node, "op", type(node).__name__.lower())
-    if (source := node.source) is None:
-        return f"the {what} {problem}"
-    place = f"{PurePath(source.file).name}:{source.line}" if briefly else f"{source} (`{source.text.strip()}`)"
-    return f"the {what} at {place} {problem}"
 
 
 def obstacle_at(node: Node, problem: str) -> Obstacle:

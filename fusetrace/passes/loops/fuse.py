@@ -24,7 +24,6 @@ from fusetrace.ir.nodes import (
 )
 from fusetrace.ir.target import MIB, WARP, Target
 from fusetrace.ir.whole_kernels import Exit, LoopKernel, Worker
-from fusetrace.passes.chains.regions import describe
 from fusetrace.passes.control_flow.carries import input_count
 from fusetrace.passes.kernel.barriers import place_barriers
 from fusetrace.passes.kernel.shared_memory import allocate_shared_memory
@@ -38,6 +37,7 @@ from fusetrace.passes.loops.sums import with_sums_deferred
 from fusetrace.passes.lower.emitter import Unfusable
 from fusetrace.passes.lower.loop.routine import LoweredLoop, lower_plan
 from fusetrace.passes.neighbours import Cutout, cut_out, fused_with_neighbours, with_neighbours
+from fusetrace.passes.reasons import describe
 from fusetrace.passes.segment.limits import MOST_BUFFERS
 from fusetrace.passes.simplify.rewriting import rewrite_calls, without_dead_nodes
 

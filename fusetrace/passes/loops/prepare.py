@@ -26,11 +26,11 @@ from fusetrace.ir.nodes import (
 from fusetrace.ir.target import WARP, Target
 from fusetrace.ir.whole_kernels import Sort
 from fusetrace.passes.arithmetic import choose_arithmetic
-from fusetrace.passes.chains.regions import describe
 from fusetrace.passes.contractions import as_sum
 from fusetrace.passes.loops.callbacks import has_a_quiet_arm, with_exit
 from fusetrace.passes.loops.phases import SMALL_IN_A_TEAM
 from fusetrace.passes.lower.emitter import Unfusable
+from fusetrace.passes.reasons import describe
 from fusetrace.passes.reductions import shifted
 from fusetrace.passes.simplify import rewrite
 from fusetrace.passes.simplify.indexing import as_pad
