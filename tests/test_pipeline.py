@@ -1,5 +1,6 @@
 """The pipeline is a value: users run parts of it, add to it, and edit what it made."""
 
+import re
 from dataclasses import dataclass, replace
 
 import jax
@@ -222,3 +223,10 @@ def test_a_renamed_pass_runs_and_what_needs_its_stage_says_so(x):
     for reader in (low.explain, lambda: low.schedules, lambda: low.reschedule({})):
         with pytest.raises(ValueError, match="reads the stage 'schedule'"):
             reader()
+
+
+def test_a_schedule_with_no_estimate_is_explained_by_its_bytes():
+    low = ft.jit(softmax).lower(jax.ShapeDtypeStruct((4096, 8192), jnp.float32), target="sm_90")
+    edited = low.reschedule({0: with_row(low.schedules[0], step=1, rank=1, rep=64, thread=32, lane=4)})
+    assert re.search(r"expects \d.*counting only the bytes", edited.explain(details=False), re.DOTALL)
+    assert "no estimate" in edited.explain()

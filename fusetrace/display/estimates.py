@@ -24,7 +24,7 @@ from fusetrace.ir.nodes import (
 )
 from fusetrace.ir.program import Bundle, Segment
 from fusetrace.ir.schedule import Scheduled, folded_by
-from fusetrace.ir.section import FoldValue, Load, ReduceValue, Store
+from fusetrace.ir.section import Access, FoldValue, Load, ReduceValue, Store
 from fusetrace.ir.target import Target
 from fusetrace.ir.whole_kernels import LoopKernel, WholeKernel
 from fusetrace.passes.matmul.cost import library_time
@@ -90,8 +90,12 @@ def _items(part: Part, with_bodies: Container[Call], target: Target) -> Iterator
 
 def _bundle(bundle: Bundle[Any], graph: Graph, runs: float, number: int, target: Target) -> Item:
     kind, node = _kind_of(max(bundle.segments, key=lambda segment: segment.work.scheduled.microseconds), graph)
-    time = target.costs.launch_us + sum(segment.work.scheduled.microseconds for segment in bundle.segments)
-    return Item(kind, node, runs, runs * time, number, sum(bytes_read_again(each.work) for each in bundle.segments))
+    times = [segment.work.scheduled.microseconds for segment in bundle.segments]
+    # The cost model gives up on an edited schedule that it expects to run out of registers.
+    if is_unknown := math.inf in times:
+        times = [each.work.scheduled.contiguity.footprint(Access) / target.bytes_per_us for each in bundle.segments]
+    read_again = sum(bytes_read_again(each.work) for each in bundle.segments)
+    return Item(kind, node, runs, runs * (target.costs.launch_us + sum(times)), number, read_again, is_unknown)
 
 
 def _trips(loop: Loop, target: Target) -> float:

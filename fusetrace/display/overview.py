@@ -46,7 +46,7 @@ def _kinds(items: Sequence[Item], total: float) -> Iterator[str]:
     for group in groups[:_MOST_KINDS]:
         first = group[0]
         count = counted(len(group), "call" if first.number is None else "kernel")
-        bound = ", counting only the bytes that they move" * first.is_lower_bound
+        bound = ", counting only the bytes that they move" * all(item.is_lower_bound for item in group)
         yield f"{_figures(group, total)}  {first.kind}: {count}{bound}"
     yield from _rest(groups[_MOST_KINDS:], "kind", total)
 

@@ -10,6 +10,11 @@ import numpy as np
 Kind = Literal["bool", "int", "uint", "float", "foreign"]
 
 
+@functools.cache
+def _numpy_dtype(name: str) -> np.dtype[Any]:
+    return np.dtype(getattr(ml_dtypes, name, name))
+
+
 @dataclass(frozen=True)
 class DType:
     """An element type. Kernels never touch the kind "foreign" (tokens, 2-bit integers)."""
@@ -49,7 +54,7 @@ class DType:
 
     @property
     def numpy(self) -> np.dtype[Any]:
-        return np.dtype(getattr(ml_dtypes, self.name, self.name))
+        return _numpy_dtype(self.name)
 
     def to_bits(self, value: Any) -> int:
         """The bit pattern of `value` in this type. Unlike floats, patterns tell -0.0 and NaN apart."""

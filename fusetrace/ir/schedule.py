@@ -142,6 +142,8 @@ class Scheduled(HashedOnce):
         return self.contiguity.broadcast
 
     def __str__(self) -> str:
+        if self.microseconds == math.inf:
+            return f"{self.schedule}\nno estimate: the cost model expects a block not to fit on an SM"
         return f"{self.schedule}\nestimated {self.microseconds:.1f} us"
 
 

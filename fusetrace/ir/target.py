@@ -1,5 +1,6 @@
 """The GPU that a program is compiled for."""
 
+import functools
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
@@ -84,6 +85,7 @@ def resolve_target(target: Target | str) -> Target:
     raise TypeError(f"target must be a fusetrace.Target or a name such as 'sm_90', not {target!r}")
 
 
+@functools.cache
 def arch_number(arch: str) -> int:
     """90 for "sm_90" or "sm_90a"."""
     return int("".join(filter(str.isdigit, arch)) or 0)

@@ -314,3 +314,16 @@ def test_weights_that_another_chain_reads_are_made_with_their_own_totals():
     q, k = (jax.ShapeDtypeStruct((1, 2, length, 128), f16) for length in (257, 65))
     graph = ft.jit(jax.value_and_grad(loss, (0, 1, 2)), matmul="fusetrace").lower(q, k, k).stages["chains"]
     assert not any(isinstance(node, Map) and node.op == "exp" and node.size == 2 * 257 * 65 for node in graph.nodes)
+
+
+def test_dropouts_scale_does_not_bias_weights_in_float16():
+    """Every weight is 1 before it is scaled, and float16 would round each 4/3 down."""
+
+    def fn(q, k, v, keep):
+        weights = jax.nn.softmax(jnp.matmul(q, k.T, preferred_element_type=f32))
+        return jnp.matmul(jnp.where(keep, weights / 0.75, 0).astype(f16), v, preferred_element_type=f32)
+
+    zeros, ones, keep = jnp.zeros((256, 64), f16), jnp.ones((256, 64), f16), np.tile(np.arange(256) % 4 > 0, (256, 1))
+    jitted = ft.jit(fn, matmul="fusetrace")
+    assert chains(jitted.lower(zeros, zeros, ones, keep))
+    np.testing.assert_allclose(jitted(zeros, zeros, ones, keep), 1, rtol=1e-6)

@@ -16,6 +16,7 @@ import fusetrace as ft
 from benchmarks.targets import MATMUL_TIMES
 from benchmarks.whole_programs.contractions import PROGRAMS
 from fusetrace.ir.plan import Launch
+from fusetrace.passes.planner import Planner
 from fusetrace.runtime import nvrtc
 from fusetrace.runtime.source import without_comment_lines
 from fusetrace.timing import Timing
@@ -188,3 +189,12 @@ def test_a_row_times_a_large_matrix_is_no_plain_sum(shape, is_a_sum):
     row, matrix = (jax.ShapeDtypeStruct(each, jnp.bfloat16) for each in [(1, shape[0]), shape])
     kernels = ft.jit(jnp.matmul).lower(row, matrix, target="sm_90").kernels
     assert any("reduce_add" in kernel.name for kernel in kernels) == is_a_sum
+
+
+@pytest.mark.parametrize("name", ["gelu_mlp", "pointwise_conv_batch_norm", "nearest_centroid"])
+def test_no_kernel_beats_the_time_by_which_proposals_are_skipped(name):
+    low = lowered(*at_full_size(name), matmul="fusetrace")
+    planner = Planner(low.target)
+    for segment in low.stages["segment"].segments():
+        estimate = planner.plan(segment.work).microseconds
+        assert estimate / 10 < planner.least_time(segment.work) <= estimate

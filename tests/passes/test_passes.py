@@ -176,6 +176,14 @@ def test_a_reduction_across_blocks_is_finished_by_the_kernel_that_uses_it():
     assert len(low.kernels) == 2 and len(nodes(low.stages["segment"].graph, Partial)) == 1
 
 
+@pytest.mark.parametrize(("length", "launches"), [(2**10, 2), (2**24, 3)])
+def test_a_long_section_stays_out_of_a_launch_that_needs_many_registers(length, launches):
+    specs = (jax.ShapeDtypeStruct(shape, jnp.float32) for shape in ((8, 200_000), (200_000, 64), (length,)))
+    low = ft.jit(lambda rows, matrix, other: (-other, rows @ matrix)).lower(*specs, target="sm_90")
+    alone = [kernel for kernel in low.kernels if kernel.name == "fusetrace_neg"]
+    assert (len(low.kernels), len(alone)) == (launches, launches - 2)
+
+
 def test_independent_work_shares_a_launch_and_its_code():
     low = lower(lambda *xs: [x * 2 for x in xs], *[(300, 70)] * 40, *[(129,)] * 40)
     (kernel,) = low.kernels

@@ -93,3 +93,15 @@ def test_a_large_array_made_from_two_small_ones_is_not_stored():
 
     low = ft.jit(fn).lower(*(jax.ShapeDtypeStruct((size,), jnp.float32) for size in (8192, 4096)), target="sm_90")
     assert sum(kernel.bytes_written for kernel in low.kernels) < 1.1 * 4 * 8192 * 4096
+
+
+@pytest.mark.parametrize("bytes_per_us", [3.04e6, 4.37e6], ids=["H100", "H200"])
+def test_an_exponential_of_two_small_arrays_is_not_stored(bytes_per_us):
+    def selective_scan(steps, rates, drive):
+        pairs = jnp.exp(steps[..., None] * rates), drive[..., None] * rates
+        return lax.associative_scan(lambda a, b: (a[0] * b[0], a[1] * b[0] + b[1]), pairs)[1].sum(-1)
+
+    steps, rates = (jax.ShapeDtypeStruct(shape, jnp.float32) for shape in ((64, 2**16), (2**16, 16)))
+    low = ft.jit(selective_scan).lower(steps, rates, steps, target=ft.Target(bytes_per_us=bytes_per_us))
+    program = low.stages["segment"]
+    assert max(program.graph[each].size for segment in program.segments() for each in segment.outputs) < 64 * rates.size

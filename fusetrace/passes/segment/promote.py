@@ -46,7 +46,7 @@ def most_repeated(subgraphs: Subgraphs, roots: Sequence[int], fresh: Sequence[in
 
     A concatenation of many pieces counts too, since each of its elements would be computed from all of them.
     """
-    costs: dict[int, int] = {}
+    costs: dict[int, float] = {}
     constants: set[int] = set()  # NVRTC computes these.
     for node_id in fresh:
         node = subgraphs.nodes[node_id]
@@ -56,7 +56,7 @@ def most_repeated(subgraphs: Subgraphs, roots: Sequence[int], fresh: Sequence[in
         costs[node_id] = own + sum(costs.get(operand, LOAD_INSTRUCTIONS) for operand in set(node.operands))
         if _is_broadcast_beyond_l2(subgraphs, node):
             # Better that its small operand is stored than a large user of it. Each load then serves several elements.
-            costs[node_id] = min(costs[node_id], LOAD_INSTRUCTIONS // 2)
+            costs[node_id] = min(costs[node_id], LOAD_INSTRUCTIONS / _EXPANSION)
 
     routes: dict[int, set[int]] = {root: {root} for root in roots}
     widest = {root: max(subgraphs.nodes[each].size for each in (root, *subgraphs.reads(root))) for root in roots}
