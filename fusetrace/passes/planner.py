@@ -22,8 +22,7 @@ from fusetrace.passes.chains.cost import schedule_chain
 from fusetrace.passes.contiguity import analyse_contiguity
 from fusetrace.passes.domain.find import find_domain
 from fusetrace.passes.manager import for_each_segment
-from fusetrace.passes.matmul.cost import least_matmul_time
-from fusetrace.passes.matmul.search import best_matmul, has_products
+from fusetrace.passes.matmul.search import best_matmul, has_products, least_matmul_time
 from fusetrace.passes.schedule.leading import at_nominal_extent, stretched
 from fusetrace.passes.schedule.legality import check_schedule
 from fusetrace.passes.schedule.search import BREADTH, KnownExtents, Search, costed
@@ -84,7 +83,7 @@ class Planner:
     def least_time(self, graph: Graph) -> float:
         """What no schedule of the graph beats."""
         section = self.section(graph)
-        if isinstance(section, Rejected):
+        if isinstance(section, Rejected | ChainSection):
             return 0.0
         contiguity = self._analysed(section)
         if has_products(section):

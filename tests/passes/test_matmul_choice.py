@@ -191,9 +191,10 @@ def test_a_row_times_a_large_matrix_is_no_plain_sum(shape, is_a_sum):
     assert any("reduce_add" in kernel.name for kernel in kernels) == is_a_sum
 
 
-@pytest.mark.parametrize("name", ["gelu_mlp", "pointwise_conv_batch_norm", "nearest_centroid"])
+@pytest.mark.parametrize("name", ["gelu_mlp", "pointwise_conv_batch_norm", "nearest_centroid", "split_sum"])
 def test_no_kernel_beats_the_time_by_which_proposals_are_skipped(name):
-    low = lowered(*at_full_size(name), matmul="fusetrace")
+    split_sum = lambda x, y: x.T @ y, Spec((65536, 128), bf16), Spec((65536, 256), bf16)
+    low = lowered(*(at_full_size(name) if name in PROGRAMS else split_sum), matmul="fusetrace")
     planner = Planner(low.target)
     for segment in low.stages["segment"].segments():
         estimate = planner.plan(segment.work).microseconds

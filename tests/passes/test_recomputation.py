@@ -105,3 +105,13 @@ def test_an_exponential_of_two_small_arrays_is_not_stored(bytes_per_us):
     low = ft.jit(selective_scan).lower(steps, rates, steps, target=ft.Target(bytes_per_us=bytes_per_us))
     program = low.stages["segment"]
     assert max(program.graph[each].size for segment in program.segments() for each in segment.outputs) < 64 * rates.size
+
+
+@pytest.mark.parametrize(("dtype", "computed"), [(jnp.float32, 2), (jnp.bfloat16, 1)])
+def test_a_narrow_value_is_stored_sooner_than_a_wide_one(dtype, computed):
+    def normalised(x):
+        y = lax.erfc(x)
+        return y * y.sum((0, 1), dtype=jnp.float32).astype(dtype)
+
+    low = ft.jit(normalised).lower(jax.ShapeDtypeStruct((1024, 512, 128), dtype), target="sm_90")
+    assert sum("erfc" in kernel.name for kernel in low.kernels) == computed

@@ -3,15 +3,14 @@
 import math
 from collections.abc import Sequence
 
-from fusetrace.ir.analyses import Contiguity
 from fusetrace.ir.index import ceil_div
 from fusetrace.ir.schedule import part_count
-from fusetrace.ir.section import Access, DotValue, ReduceValue
+from fusetrace.ir.section import Access, ReduceValue
 from fusetrace.ir.target import Target, arch_number, has_wgmma
 from fusetrace.ir.tensor_cores import WARPGROUP, WARPGROUP_ROWS
 from fusetrace.passes.matmul.demands import Demand
 from fusetrace.passes.matmul.geometry import WARP_ROWS, Geometry
-from fusetrace.passes.matmul.parts import Side, extent_of
+from fusetrace.passes.matmul.parts import Parts, Side, extent_of
 
 _PEAKS = {80: 2048, 90: 4096, 100: 8192, 103: 8192}
 _USUAL_PEAK = 512
@@ -36,14 +35,11 @@ def library_time(multiply_adds: float, operand_bits: int, nbytes: int, target: T
     return costs.library_start_us + _blend([*limits, nbytes / target.bytes_per_us / costs.library_bandwidth], target)
 
 
-def least_matmul_time(contiguity: Contiguity, target: Target) -> float:
+def least_time(parts: Parts, target: Target) -> float:
     """What `kernel_time` would be if tiles wasted nothing, and no team kept the tensor cores waiting."""
-    costs, varies = target.costs.matmul, contiguity.broadcast.varies
-    work = sum(
-        extent_of({*varies[value_id], *dot.axes}) * dot.formats[0].bits / 8
-        for value_id, dot in contiguity.section.of_kind(DotValue)
-    )
-    moving = contiguity.footprint(Access) / target.bytes_per_us / costs.bandwidth
+    costs, depth = target.costs.matmul, extent_of(parts.depth) / (parts.part.extent if parts.part else 1)
+    work = len(parts.results) * math.prod(map(extent_of, parts.groups)) * depth * parts.sides[0].dtype.bits / 8
+    moving = parts.contiguity.footprint(Access) / target.bytes_per_us / costs.bandwidth
     busy = work / (_rate(target) * target.sm_count * target.cycles_per_us) + moving * costs.memory_drag
     return costs.start_us + _blend([busy, moving], target)
 

@@ -14,7 +14,7 @@ from fusetrace.ir.section import DotValue, ReduceValue, Section
 from fusetrace.ir.target import Target
 from fusetrace.passes.chains.cost import schedule_chain
 from fusetrace.passes.matmul.candidates import outlines, with_epilogues
-from fusetrace.passes.matmul.cost import kernel_time
+from fusetrace.passes.matmul.cost import kernel_time, least_time
 from fusetrace.passes.matmul.demands import Demand, epilogue_demand, fixed_bytes, loader_demands, team_registers
 from fusetrace.passes.matmul.geometry import Geometry
 from fusetrace.passes.matmul.legality import MOST_SLOTS, check_matmul
@@ -45,6 +45,12 @@ def best_matmul(contiguity: Contiguity, target: Target, *, may_split: bool) -> S
         return Rejected("its product has too many tiles, or none holds all that its epilogue needs at once")
     close = [each for each in found if each.microseconds <= _STEADY_MARGIN * found[0].microseconds]
     return max(close, key=lambda each: _area(each.schedule))
+
+
+def least_matmul_time(contiguity: Contiguity, target: Target) -> float:
+    """What `best_matmul` cannot beat."""
+    parts = take_apart(contiguity, target)
+    return 0.0 if isinstance(parts, Rejected) else least_time(parts, target)
 
 
 def ranked_matmuls(
