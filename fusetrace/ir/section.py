@@ -183,8 +183,15 @@ class Section(HashedOnce):
         folds = (fold for value_id, fold in self.of_kind(FoldValue) if value_id not in self.terminal_reductions)
         return frozenset(axis for fold in folds for axis in fold.axes)
 
-    def fold_depths(self, counts: Callable[[int], bool] = lambda _: True) -> list[int]:
+    def fold_depths(self, counts: Callable[[int], bool] | None = None) -> list[int]:
         """For each value, the longest chain of folds that must end before it can start. Only some may count."""
+        return self._fold_depths(counts) if counts else list(self._depths_of_all_folds)
+
+    @computed_once
+    def _depths_of_all_folds(self) -> list[int]:
+        return self._fold_depths(lambda _: True)
+
+    def _fold_depths(self, counts: Callable[[int], bool]) -> list[int]:
         is_counted = [isinstance(value, FoldValue) and counts(value_id) for value_id, value in enumerate(self.values)]
         depths: list[int] = []
         for value in self.values:

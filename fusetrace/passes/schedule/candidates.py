@@ -128,6 +128,7 @@ class Candidates:
         ]
 
 
+@functools.lru_cache(maxsize=4096)
 def _along(axes: tuple[Var, ...], pieces: _Pieces) -> Tiling:
     return Tiling(axes, *pieces)
 
