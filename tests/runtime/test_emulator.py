@@ -71,6 +71,12 @@ PLANTED = {
         "63",
         "unwritten shared memory",
     ),
+    "atomic on unwritten shared": (
+        "if (t == 0) *(short*)shared = 1, atomicAdd((unsigned*)shared, 2u << {}); out[i] = 0;",
+        "0",
+        "16",
+        "unwritten shared memory",
+    ),
     "shared left by the last block": (
         "if (blockIdx.x < {}) shared[t] = 1; __syncthreads(); out[i] = shared[0];",
         "2",

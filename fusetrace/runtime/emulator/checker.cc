@@ -193,7 +193,9 @@ void check_shared(const Access& access) {
   }
   for (size_t byte = offset; byte < offset + access.bytes; ++byte) {
     History& history = histories[size_t{rank} * size + byte];
-    if (access.use != Use::write && history.write.time < cluster_began) {
+    // An atomic on a narrow element passes the rest of its word through. The bytes that it changes come here singly.
+    const bool may_be_padding = access.use == Use::atomic && byte != static_cast<size_t>(offset) && access.bytes == 4;
+    if (access.use != Use::write && !may_be_padding && history.write.time < cluster_began) {
       refuse("unwritten shared memory", access, offset, shared_name(rank));
     }
     if (concurrent(history.write)) race(access, byte, rank, "wrote", history.write);
