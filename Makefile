@@ -62,7 +62,7 @@ sanitize: $(DEV_ENV)
 	  XLA_PYTHON_CLIENT_ALLOCATOR=platform XLA_FLAGS="--xla_gpu_autotune_level=0 --xla_gpu_cublas_fallback=false" \
 	  xargs -d '\n' -n 16 -P $(JOBS) compute-sanitizer --tool $$tool --kernel-name kns=fusetrace \
 	    --report-api-errors no --target-processes application-only --print-limit 0 --error-exitcode 1 \
-	    $(RUN) -m pytest -q $$(test $$tool = racecheck && echo --every-lane-arrives) $(ARGS) || status=1; \
+	    $(RUN) -m pytest -q $$(test $$tool = racecheck && echo --every-lane-arrives) $(ARGS) -n0 || status=1; \
 	done; exit $$status
 
 bench: $(DEV_ENV)

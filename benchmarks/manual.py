@@ -72,8 +72,8 @@ def _headline(runs: Runs) -> list[str]:
         f"On {len(everyday)} everyday programs, from LLM training and decoding to ODE solvers and Monte Carlo, "
         f"fusetrace is **{statistics.geometric_mean(everyday.values()):.1f} times as fast as `jax.jit`** "
         f"(the geometric mean of wall times on one {runs['programs']['machine']['device']}).",
-        f"- A training step of GPT-2 gains {speedup(rows['gpt2']):.1f} times, "
-        f"and one of ResNet-50 {speedup(rows['resnet50']):.1f}.\n"
+        f"- A training step of GPT-2 gains {speedup(rows['gpt2']):.2f} times, "
+        f"and one of ResNet-50 {speedup(rows['resnet50']):.2f}.\n"
         f"- Causal attention takes {min(causal):.2f} to {max(causal):.2f} times as long as cuDNN's, "
         "with its gradient too.\n"
         f"- On one {runs['workloads']['machine']['device']}, {len(workloads)} memory-bound workloads are "

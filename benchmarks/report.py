@@ -101,7 +101,7 @@ def setting(results: Row) -> str:
     if not (machine := results.get("machine")):
         return ""
     versions = ", ".join(f"{name} {version}" for name, version in machine["versions"].items())
-    timer = "by the wall clock" if machine["timer"] == "wall" else "from CUPTI"
+    timer = "by the wall clock" if machine["timer"] == "wall" or results["suite"] == "first_calls" else "from CUPTI"
     return f"`{results['command']}` on {machine['device']} ({machine['platform']}); {versions}. Times are {timer}."
 
 
