@@ -1,6 +1,7 @@
 """Evaluate a jaxpr with every float held as a float64: precisely, or with the errors of a correct compiler."""
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -25,6 +26,7 @@ _FORMAT_BOUND = names(
     "bitcast_convert_type nextafter reduce_precision iota rng_uniform select_and_gather_add population_count mulhi"
 )
 """Primitives whose meaning depends on the format of their operands."""
+_FEW_EVALUATIONS = 7
 _DTYPE_PARAMS = ("new_dtype", "dtype", "out_dtype", "preferred_element_type")
 
 
@@ -49,7 +51,10 @@ def noisy_evaluator(jaxpr: Jaxpr, args: Sequence[Any]) -> Callable[..., list[Any
     def run(noise: Noise, args: Sequence[Any]) -> list[Any]:
         return _Evaluator(noise, args_are_noisy=False).run(jaxpr, args)
 
-    jitted = jax.jit(run, compiler_options=options_for_many_runs(jaxpr) | KEEPING_CASTS)
+    # Most results are settled by a few evaluations, and optimising this code can take minutes.
+    quick, lasting, calls = quick_options(jaxpr), options_for_many_runs(jaxpr), itertools.count()
+    at_first = jax.jit(run, compiler_options=quick | KEEPING_CASTS)
+    later = at_first if lasting == quick else jax.jit(run, compiler_options=lasting | KEEPING_CASTS)
 
     wide_args, has_chain = _widen_args(args), may_be_chained(all_equations(jaxpr.eqns))
 
@@ -58,7 +63,7 @@ def noisy_evaluator(jaxpr: Jaxpr, args: Sequence[Any]) -> Callable[..., list[Any
         chained = np.bool_(seed is not None and not (wide and seed & 8)) if has_chain else None
         noise = Noise(np.uint64(seed or 0), np.float64(seed is not None), np.float64(wide), np.float64(on_gpu), chained)
         with jax.enable_x64(True):
-            return list(jitted(noise, wide_args))
+            return list((at_first if next(calls) < _FEW_EVALUATIONS else later)(noise, wide_args))
 
     return evaluate
 
