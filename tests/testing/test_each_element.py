@@ -264,3 +264,14 @@ def test_a_product_of_two_sums_that_are_zero_may_have_either_sign():
     oracle = Oracle(fn, [np.zeros((2, 64), np.float32)])
     assert oracle.objection(jnp.full(64, -0.0, jnp.float32)) is None
     assert oracle.objection(jnp.full(64, 1e-30, jnp.float32))
+
+
+def test_the_product_of_two_sums_that_are_zero_may_have_either_sign():
+    def fn(x):
+        rows = x.sum(1)
+        return rows * rows.sum()
+
+    x = np.zeros((8, 2), np.float32)
+    noisy = noisy_evaluator(jax.make_jaxpr(fn)(x), [x])
+    signs = np.signbit([noisy(seed, wide=True)[0] for seed in range(WIDE_EVALUATIONS)])
+    assert signs.any(0).all() and not signs.all(0).any()

@@ -168,11 +168,12 @@ class Noise(NamedTuple):
         axes = (eqn.params["axis"],) if name == "cumlogsumexp" else ()
         moved = self._move(result, jnp.where(exact, 0, _epsilon(dtype) * ulps), name, axes)
         if name in _ADDITIONS and dtype.kind != "c":
-            moved = self._either_zero(moved, operands[0] == 0)
+            moved = self._either_zero(eqn, moved, operands[0] == 0)
         # The product of two 16-bit floats is exact in float32, yet its rounding is still the compiler's choice.
         rounded = self.round(moved, dtype, ~(exact & _is_integer(result)))
         # A chain computes no product that a mask makes zero.
-        return self._either_zero(rounded, self.chained) if name == "mul" and self.chained is not None else rounded
+        may_be_masked = name == "mul" and self.chained is not None
+        return self._either_zero(eqn, rounded, self.chained) if may_be_masked else rounded
 
     def _accumulate(self, eqn: Any, operands: Sequence[Any], compute: Compute) -> Any:
         """A sum or a long product, whose terms a compiler may take in any order."""
@@ -210,7 +211,7 @@ class Noise(NamedTuple):
             wide += self.on_gpu * 4 * epsilon * _largest(magnitude)
             exact &= self.on_gpu == 0
         moved = self._move(shaken, self.narrow * NOISE_ULPS * _epsilon(dtype) * size + self.wide * wide, name)
-        return self.round(self._either_zero(jnp.where(exact, true, moved), name in _SUMS), dtype, ~exact)
+        return self.round(self._either_zero(eqn, jnp.where(exact, true, moved), name in _SUMS), dtype, ~exact)
 
     def _in_the_narrower_type(self, eqn: Any, operands: Sequence[Any]) -> Sequence[Any]:
         """At the default precision, a chain rounds a product's float32 operand to the type of a 16-bit one."""
@@ -250,13 +251,14 @@ class Noise(NamedTuple):
             return lax.complex(real, self._move(x.imag, distance, f"{salt} imaginary", ordered_axes))
         return _move(x, distance, self._key(salt), self.seed, tuple(ordered_axes))
 
-    def _either_zero(self, x: Any, where: Any) -> Any:
+    def _either_zero(self, eqn: Any, x: Any, where: Any) -> Any:
         """The sign of a sum that is zero depends on whether the compiler starts from zero, or drops an `x + 0`."""
         if x.dtype.kind == "c":
             return x
         # The first two draws give all zeros one sign. Later ones give each its own, so that their products get both.
         is_odd = self.seed & 1 == 1
-        is_negative = jnp.where(self.seed < 2, is_odd, _draw(_places(x) + is_odd / 2, self._key("zero")) < 0)
+        key = self._key(f"zero of {eqn.primitive.name} {eqn.invars[0].aval.shape}")
+        is_negative = jnp.where(self.seed < 2, is_odd, _draw(_places(x) + is_odd / 2, key) < 0)
         return jnp.where(where & (x == 0) & (self.wide > 0), jnp.where(is_negative, -0.0, 0.0), x)
 
     def _key(self, salt: str) -> Any:
