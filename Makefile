@@ -50,13 +50,13 @@ notebooks: $(DEV_ENV)
 # Each buffer gets an allocation of its own, or else memcheck would see only the edges of JAX's pool.
 # API errors are left out: fusetrace checks each of its own calls, and cuda-bindings asks an older driver for
 # functions that it lacks. The sanitizer crashes or hangs when it follows child processes, so each batch of tests
-# has one to itself. Version 2025.3 also needs these XLA_FLAGS, even for plain JAX.
+# has one to itself; shuffling spreads the slow ones. Version 2025.3 also needs these XLA_FLAGS, even for plain JAX.
 TOOLS ?= memcheck racecheck
 JOBS ?= 4
 SANITIZED ?= $(patsubst %,tests/passes/test_%.py,schedules matmul chains loops sorts)
 sanitize: $(DEV_ENV)
 	$(RUN) -c 'import jax, sys; jax.default_backend() == "gpu" or sys.exit("make sanitize needs a GPU, and JAX sees none")'
-	listed=$$($(RUN) -m pytest --collect-only -q $(SANITIZED)) || { echo "$$listed"; exit 1; }; \
+	listed=$$($(RUN) -m pytest --collect-only $(SANITIZED) $(ARGS) -n0 --verbosity=-1) || { echo "$$listed"; exit 1; }; \
 	status=0; for tool in $(TOOLS); do \
 	  echo "$$listed" | grep :: | shuf | \
 	  XLA_PYTHON_CLIENT_ALLOCATOR=platform XLA_FLAGS="--xla_gpu_autotune_level=0 --xla_gpu_cublas_fallback=false" \

@@ -155,7 +155,8 @@ def move_factors_out(values: Values, roots: Sequence[int]) -> list[int]:
         if is_float16 and (not _exponentials(values, factors) or _has_small_total(values, factoriser, outside.thin)):
             outside = Factors()  # They may be what keeps the terms within float16's range.
         if is_float16 and abs(outside.constant) > 1:
-            # A power of two stays, or more terms would be subnormal. The rest would bias every row's weight of 1.
+            # The constant's power of two stays inside, or more terms would be subnormal. Its mantissa moves out, since
+            # float16 would round it the same way in every row's largest weight.
             outside = replace(outside, constant=2 * math.frexp(outside.constant)[0])
         total = values.like(value, values, [factoriser.built(factors.without(outside)), *operands[1:]])
         scaled = values.map("mul", total, factoriser.built(outside))

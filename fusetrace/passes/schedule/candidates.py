@@ -140,23 +140,21 @@ def _options(setting: _Setting) -> _Options:
     sides = [(group, min(setting.extents[group], 64)) for group in setting.sides]
     for number, tilings in enumerate(_Tiler(setting).tilings()):
         elements = threads = cluster = covered = 1
-        serial = 0
         for step, block, rank, rep, thread, lane in tilings:
             elements *= rep * lane
             threads *= thread
             cluster *= rank
             covered *= step * block
-            serial = 2 * serial + (step > 1)
         if elements > _MOST_ELEMENTS or threads > most_threads or setting.threads not in (None, threads):
             continue
         # How far it is, in powers of two, from full warps of threads that are in range and read whole lines.
         awkwardness = -4 * math.log2(points / (covered * cluster * elements * ceil_div(threads, WARP) * WARP))
         awkwardness += abs(math.log2(threads / min(256, points / elements + 1))) / 2 + math.log2(cluster) / 4
         for group, wanted in sides:
-            _, _, _, rep, thread, lane = tilings[group]
-            run = (rep if group else 1) * thread * lane
+            run = (tilings[group].rep if group else 1) * tilings[group].thread * tilings[group].lane
             awkwardness += math.log2(wanted / run) / 2 if wanted > run else 0
-        alike = found.setdefault((serial, cluster > 1), {}).setdefault(elements, [])
+        kind = tuple([tiling.step > 1 for tiling in tilings]), cluster > 1
+        alike = found.setdefault(kind, {}).setdefault(elements, [])
         alike.append(_Option(round(awkwardness, 12), number, tilings))
     for options in found.values():
         for alike in options.values():
@@ -300,7 +298,7 @@ class _Tiler:
                     yield self._tiling(group, thread, rep, serial=group in self.terminal)
 
     def _fill(self, group: int, used: int, elements: int) -> list[tuple[_Pieces, ...]]:
-        """Each way for this group and those outside it to fill a block, of which so much is taken."""
+        """Each way for this group and those outside it to fill a block, after the inner ones' threads and elements."""
         if elements > _MOST_ELEMENTS:
             return []
         if group == len(self.vectors):

@@ -166,7 +166,7 @@ class Fuser:
                 cost = OPS[node.op].cost if isinstance(node, Map) else 0
                 is_of_a_row = isinstance(node, Map) and _MANY_ROWS <= node.size <= widest // _LONG_ROW
                 ops_of_a_row += cost * is_of_a_row
-                # The budget is for a float32. A narrower result is so much cheaper to store.
+                # The budget is for a float32. A result of 16 bits or fewer gets half, as it is cheaper to store.
                 is_dear = cost > affordable * min(max(node.dtype.bits, 16), 32) / 32
                 is_long = max(ops, loads * ARRAY_INSTRUCTIONS) > affordable
                 if is_dear or is_long or (is_of_a_row and ops_of_a_row > for_a_row):
