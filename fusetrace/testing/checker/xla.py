@@ -37,7 +37,12 @@ def quick_options(jaxpr: Jaxpr) -> dict[str, Any]:
 
 
 def options_for_many_runs(jaxpr: Jaxpr) -> dict[str, Any]:
-    """For code that may run dozens of times: optimised if that is likely to take less time in all."""
+    """For code that may run dozens of times: optimised if that is likely to take less time in all.
+
+    That is never so with XLA's newer emitters: LLVM can take many minutes on what they make of an attention layer.
+    """
+    if not (compat.OLD_CPU_EMITTERS and _suits_the_old_emitters(jaxpr)):
+        return quick_options(jaxpr)
     elements = sum(getattr(var.aval, "size", 0) for eqn in compat.all_equations(jaxpr.eqns) for var in eqn.outvars)
     is_large = elements > _ELEMENTS_PER_EQUATION * sum(1 for _ in compat.all_equations(jaxpr.eqns))
     return {key: value for key, value in quick_options(jaxpr).items() if not (is_large and key in _UNOPTIMISED)}
