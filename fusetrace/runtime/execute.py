@@ -8,15 +8,28 @@ from dataclasses import replace
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 
 from fusetrace.ir import interpreter
 from fusetrace.ir.control_flow import run_control_flow
-from fusetrace.ir.nodes import Call, ControlFlow, Gather, Graph, Input, Loop, Node, Uninitialised, scopes_of
+from fusetrace.ir.nodes import (
+    Call,
+    ControlFlow,
+    Gather,
+    Graph,
+    Input,
+    Loop,
+    Node,
+    ProductCall,
+    Uninitialised,
+    scopes_of,
+)
 from fusetrace.ir.pairs import as_complex, as_pairs, complex_positions, is_complex
 from fusetrace.ir.plan import Kernel, Launch, Plan
 from fusetrace.ir.target import MIB
 from fusetrace.runtime import bridge
+from fusetrace.runtime.backends import resolve_backend
 from fusetrace.runtime.complex_buffers import buffer_type, complex_results, wanted_as_complex
 from fusetrace.runtime.readers import Readers
 
@@ -71,7 +84,7 @@ def _run(
                 if isinstance(node, ControlFlow):
                     values[step.node] = _run_bodies(plan, step.node, values, backend, direction, as_complexes)
                 else:
-                    values[step.node] = _evaluate(node, [values[operand] for operand in node.operands])
+                    values[step.node] = _evaluate(node, [values[operand] for operand in node.operands], backend)
                     if isinstance(node, Call) and node.role == "library":
                         direction.note_library_call()
             readers.record_evaluation(step.node, node)
@@ -79,9 +92,13 @@ def _run(
     return [as_complex(value) if at in complex_outputs else as_pairs(value) for at, value in enumerate(results)]
 
 
-def _evaluate(node: Node, operands: list[Any]) -> Any:
+def _evaluate(node: Node, operands: list[Any], backend: str) -> Any:
     if isinstance(node, Gather):  # Only a slice is left to XLA, so each position is the same everywhere.
         operands[1:] = (position.ravel()[0] for position in operands[1:])
+    is_wide_product = isinstance(node, ProductCall) and node.contraction.dtype.numpy == jnp.float32
+    if is_wide_product and resolve_backend(backend) == "emulator":
+        # On the CPU, XLA cannot multiply bfloat16 into float32 with every order of axes, and ours is not the user's.
+        operands = [x.astype(jnp.float32) if x.dtype == jnp.bfloat16 else x for x in operands]
     return interpreter.evaluate(node, operands)
 
 

@@ -93,3 +93,11 @@ def test_the_reader_of_a_product_with_few_rows_adds_the_parts_of_its_sum(spellin
     low = ft.jit(fn).lower(a, b, target="sm_90")
     assert [kernel.bytes_read for kernel in low.kernels] == [6 * 20 * 70 * 4]
     assert not ft.jit(functools.partial(jnp.einsum, spelling)).lower(a, b, target="sm_90").kernels
+
+
+def test_a_split_sum_of_bfloat16_with_a_transposed_operand_runs(rng):
+    def fn(a, b):
+        return jnp.maximum(jnp.einsum("km,nk->mn", a, b, preferred_element_type=jnp.float32), 0)
+
+    a, b = (rng.integers(-2, 3, shape).astype(BF16) for shape in ((2048, 10), (17, 2048)))
+    np.testing.assert_array_equal(ft.jit(fn)(a, b), np.maximum(a.T.astype(int) @ b.T.astype(int), 0))
