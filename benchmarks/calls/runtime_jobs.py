@@ -21,6 +21,7 @@ import fusetrace
 from benchmarks.kernels.workloads import WORKLOADS, backward, bias_gelu, layer_norm, softmax
 from benchmarks.whole_programs.comparison import build
 from fusetrace.runtime import nvrtc
+from fusetrace.runtime.backends import target_for
 from fusetrace.runtime.emulator import toolchain
 
 ROOT = Path(__file__).parents[2]
@@ -77,6 +78,7 @@ def _first_call(compiler: str, fn: Callable[..., Any], args: Sequence[Any]) -> f
 def compilations(families: Sequence[str], columns: int) -> dict[str, list[int]]:
     """For each family, how many kernels were compiled at each row count in turn. The cache must start empty."""
     compiler = (nvrtc, "_run") if jax.default_backend() == "gpu" else (toolchain, "_compile_kernel")
+    target_for("auto")  # Describing a GPU compiles an empty kernel, once, which belongs to no family.
     counts: dict[str, list[int]] = {}
     for name in families:
         fn, matrices, vectors = FAMILIES[name]

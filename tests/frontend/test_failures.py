@@ -16,11 +16,12 @@ from fusetrace.passes.domain import find
 from fusetrace.passes.simplify import algebra
 from fusetrace.tracer import importer
 
-X = np.random.default_rng(0).standard_normal((128, 128), dtype=np.float32)
+# No sum cancels, so every order of adding gives nearly the same result.
+X = np.random.default_rng(0).random((128, 128), dtype=np.float32) / 64
 
 
 def model(x):
-    innocent = jnp.exp(x) @ x
+    innocent = jnp.dot(jnp.exp(x), x, precision="highest")
     return jnp.tanh(innocent)
 
 

@@ -285,10 +285,14 @@ def test_unloading_bounds_the_mappings_and_unloaded_kernels_still_run(monkeypatc
     def mapped():
         return {line.split()[5] for line in Path("/proc/self/maps").read_text().splitlines() if "/fusetrace-" in line}
 
+    monkeypatch.setattr(machine, "MAX_LOADED", 1)
+    run(planted("out[i] = in[i];"))
+    besides_kernels = len(mapped()) - 1  # The runtime, and on a GPU the launcher too.
+    assert besides_kernels <= 2
     monkeypatch.setattr(machine, "MAX_LOADED", 3)
     for factor in 2 * list(range(5)):
         np.testing.assert_array_equal(run(planted(f"out[i] = {factor} * in[i];")), factor * np.arange(SIZE))
-    assert len(mapped()) == 3 + 1  # and the runtime
+    assert len(mapped()) == 3 + besides_kernels
 
 
 @pytest.mark.parametrize("checked", [False, True])
