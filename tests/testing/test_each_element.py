@@ -275,3 +275,14 @@ def test_the_product_of_two_sums_that_are_zero_may_have_either_sign():
     noisy = noisy_evaluator(jax.make_jaxpr(fn)(x), [x])
     signs = np.signbit([noisy(seed, wide=True)[0] for seed in range(WIDE_EVALUATIONS)])
     assert signs.any(0).all() and not signs.all(0).any()
+
+
+@pytest.mark.parametrize("fill", [-1e9, -1e30, float(np.finfo(np.float32).min)])
+def test_a_row_that_is_all_masked_leaves_wide_noise_some_finite_draws(fill):
+    def fn(x):
+        return jax.nn.softmax(jnp.where(jnp.tri(8, k=-1, dtype=bool), x * 0.3, fill)).sum(0)
+
+    x = normal(8, 8)
+    noisy = noisy_evaluator(jax.make_jaxpr(fn)(x), [x])
+    draws = np.array([noisy(seed, wide=True)[0] for seed in range(WIDE_EVALUATIONS)])
+    assert np.isclose(draws, fn(x), rtol=1e-4).all(1).sum() >= WIDE_EVALUATIONS // 2

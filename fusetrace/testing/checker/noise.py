@@ -160,7 +160,11 @@ class Noise(NamedTuple):
     def _finish(self, eqn: Any, operands: Sequence[Any], result: Any, dtype: Any, is_noisy: bool) -> Any:
         """The result of any op but a sum or a long product, with its error."""
         name, size = eqn.primitive.name, _size(result)
-        ulps = self.narrow * NOISE_ULPS * size + self.wide * _wide_error(eqn, operands, result, is_noisy)
+        wide = _wide_error(eqn, operands, result, is_noisy)
+        if name == "sub" and is_noisy:
+            # Half of the draws leave no residue. In a row that is all masked by -1e30, one would overflow the softmax.
+            wide = jnp.where((size == 0) & (self.seed & 32 != 0), 0, wide)
+        ulps = self.narrow * NOISE_ULPS * size + self.wide * wide
         if name == "add_any" and self.chained is not None:
             ulps += self.wide * self._dropped_correction(operands)
         exact = _is_exact(eqn, operands, result, dtype)
