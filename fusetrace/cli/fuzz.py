@@ -14,6 +14,7 @@ from dataclasses import replace
 from multiprocessing.connection import Connection
 from pathlib import Path
 from queue import SimpleQueue
+from random import Random
 
 from fusetrace.runtime.backends import resolve_backend
 from fusetrace.testing.fuzzer import record
@@ -79,7 +80,7 @@ def _trials(seeds: list[int], options: argparse.Namespace) -> Iterator[Trial]:
             finished.put(None)
 
     with ThreadPoolExecutor(options.jobs) as pool:
-        workers = [pool.submit(work, seeds[job :: options.jobs]) for job in range(options.jobs)]
+        workers = [pool.submit(work, share) for share in _shares(seeds, options.jobs)]
         try:
             for _ in workers:
                 yield from iter(finished.get, None)
@@ -87,6 +88,12 @@ def _trials(seeds: list[int], options: argparse.Namespace) -> Iterator[Trial]:
             deadline = 0
         for worker in workers:
             worker.result()
+
+
+def _shares(seeds: list[int], jobs: int) -> list[list[int]]:
+    """Dealt at random, since every twentieth seed is a slow one, and dealing in turn would give a few jobs them all."""
+    shuffled = Random(0).sample(seeds, len(seeds))
+    return [sorted(shuffled[job::jobs]) for job in range(jobs)]
 
 
 def _in_new_process(seeds: list[int], options: argparse.Namespace, deadline: float) -> Iterator[Trial]:

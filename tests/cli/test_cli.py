@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from fusetrace.cli import fuzz
 from fusetrace.testing.fuzzer import record
 from fusetrace.testing.fuzzer.trial import Trial
 
@@ -80,3 +81,10 @@ def test_run_compiles_an_unchanged_script_and_gives_an_account(tmp_path):
     assert (run.returncode, run.stdout) == (3, "4.0 ['--matmul', 'x'] __main__\n")
     assert "fusetrace compiled 1 function to 1 kernel" in run.stderr
     assert "layers.py:2: 1 kernel" in run.stderr
+
+
+@pytest.mark.parametrize("jobs", [2, 4, 10])
+def test_fuzz_spreads_the_seeds_of_attention_over_all_jobs(jobs):
+    shares = fuzz._shares(list(range(10_000)), jobs)
+    assert sorted(seed for share in shares for seed in share) == list(range(10_000))
+    assert max(sum(seed % 20 == 2 for seed in share) for share in shares) < 1.5 * 500 / jobs
