@@ -11,6 +11,7 @@ from unittest import mock
 
 import jax
 import numpy as np
+from jax import lax
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,13 @@ class Case:
 
     def fn(self, *args):
         return self.harness.dyn_fun(*args)
+
+    def reference(self, *args):
+        """What results are held to if they differ from `jax.jit`'s. For any sort, that is a stable one."""
+        if self.group != "sort":
+            return self.fn(*args)
+        params = self.harness.params
+        return list(lax.sort(args, params["dimension"], is_stable=True, num_keys=params["num_keys"]))
 
     def make_args(self):
         """The same in every process and run."""

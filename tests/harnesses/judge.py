@@ -63,7 +63,7 @@ def _outcome(case, jitted, args, results, expected):
     lowered = jitted.lower(*jax.tree.map(jax.typeof, args))
     verdict, complaint = "identical", ""
     if _fingerprint(results) != _fingerprint(expected):
-        complaint = Oracle(case.fn, args).objection(results) or ""
+        complaint = Oracle(case.reference, args).objection(results) or ""
         verdict = "mismatch" if complaint else "accurate"
     route = "fallback" if lowered.fallbacks else "library" if lowered.library_calls else "compiled"
     fallbacks = tuple(sorted(set(lowered.fallbacks)))

@@ -38,6 +38,11 @@ def case_of(fn, dtype=np.float32, name="made up"):
     return Case(name, SimpleNamespace(group_name=name, dyn_fun=fn, dyn_args_maker=make_args))
 
 
+def test_an_unstable_sort_matches_if_it_keeps_ties_in_order():
+    outcomes = judge([case for case in select(["sort"]) if "multiple_arrays" in case.name and "False" in case.name])
+    assert outcomes and all(outcome.verdict in PASSING for outcome in outcomes)
+
+
 def test_each_case_of_a_batch_is_counted_by_who_computes_it():
     cases = [
         case_of(jnp.negative),
