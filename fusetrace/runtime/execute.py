@@ -97,7 +97,8 @@ def _evaluate(node: Node, operands: list[Any], backend: str) -> Any:
         operands[1:] = (position.ravel()[0] for position in operands[1:])
     is_wide_product = isinstance(node, ProductCall) and node.contraction.dtype.numpy == jnp.float32
     if is_wide_product and resolve_backend(backend) == "emulator":
-        # On the CPU, XLA cannot multiply bfloat16 into float32 with every order of axes, and ours is not the user's.
+        # On the CPU, XLA has no bfloat16 product with a float32 result for some orders of axes, and splitting a sum
+        # can make such an order. Widening the operands loses nothing.
         operands = [x.astype(jnp.float32) if x.dtype == jnp.bfloat16 else x for x in operands]
     return interpreter.evaluate(node, operands)
 

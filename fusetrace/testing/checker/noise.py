@@ -162,7 +162,8 @@ class Noise(NamedTuple):
         name, size = eqn.primitive.name, _size(result)
         wide = _wide_error(eqn, operands, result, is_noisy)
         if name == "sub" and is_noisy:
-            # Half of the draws leave no residue. In a row that is all masked by -1e30, one would overflow the softmax.
+            # Half of the draws keep `a - a` at zero. In a softmax's row that is all masked by -1e30, any error in
+            # subtracting the maximum overflows the exponential, and the whole draw is NaN.
             wide = jnp.where((size == 0) & (self.seed & 32 != 0), 0, wide)
         ulps = self.narrow * NOISE_ULPS * size + self.wide * wide
         if name == "add_any" and self.chained is not None:
